@@ -5,14 +5,17 @@ import dataclasses
 import sys
 from pathlib import Path
 
-from benchmarks.speed import comparisons, limits, starts
+from benchmarks.speed import comparisons, gpu_rates, limits, starts
 from benchmarks.speed.contest import Bench
 from benchmarks.speed.sides import Model
 from onward._engines.servers.launcher import fetch_model
+from onward._evaluation.environment import opencompass_python
 from onward._records.settings import Task
 from tests.engines.installs import loopback_only
 
 _ROWS = (
+    *(gpu_rates.gpu_unique, gpu_rates.gpu_wide, gpu_rates.gpu_unknown, gpu_rates.gpu_counters),
+    *(gpu_rates.gpu_tail, gpu_rates.gpu_samples, gpu_rates.gpu_images, gpu_rates.gpu_choices),
     *(comparisons.vllm, comparisons.prefixes, comparisons.loop),
     *(comparisons.generate, comparisons.continuous, comparisons.embedded),
     *(comparisons.scoring, comparisons.requests),
@@ -36,6 +39,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"default: all of {', '.join(rows)}")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--vision-model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--dtype", default=_fast_dtype(), choices=("bfloat16", "float32"))
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"), help="of the embedded engine")
     parser.add_argument("--scale", type=float, default=1, help="times as many rows")
@@ -47,12 +51,18 @@ def main():
     if options.device != "cpu" and not (options.rows and set(options.rows) <= set(_ON_A_GPU)):
         parser.error(f"on a GPU, name some of these rows: {', '.join(_ON_A_GPU)}")
     model = Model(fetch_model(Task(model=options.model)), options.dtype, options.device)
-    bench = Bench(model, options.scale, options.rounds, options.search)
+    # The rows run without a network, so what they download is fetched now.
+    names, vision_model = options.rows or rows, None
+    if "gpu_images" in names:
+        vision_model = dataclasses.replace(model, folder=fetch_model(Task(model=options.vision_model)))
+    if "gpu_choices" in names:
+        opencompass_python(None)
+    bench = Bench(model, vision_model, options.scale, options.rounds, options.search)
     print(f"{options.model}, {model.dtype} on {model.device}, {len(comparisons.CORES)} cores\n")
     _print(_HEADINGS)
     _print(["---"] * len(_HEADINGS))
     with loopback_only():
-        for name in options.rows or rows:
+        for name in names:
             print(f"{name}:", file=sys.stderr)
             for line in rows[name](bench):
                 _print(dataclasses.astuple(line))

@@ -154,7 +154,7 @@ def requests(bench):
         )
         pools = [(cores, 1024), (cores, 64), (2 * cores, 1024)]
         ray = peer("Ray Data", "ray_http.py", *({"actors": n, "batch_size": m} for n, m in pools))
-        ours = _SeenFrom(server, Onward((f"--engine={server.url}", "--max-tokens=8", "--concurrency=512")))
+        ours = _SeenFrom(server, Onward((f"--engine={server.url}", "--max-tokens=8")))
         runs = bench.race(rows, [ours], [datatrove, ray], model=Model("instant", dtype=""))
     for name in (datatrove[0].name, ray[0].name):
         work = f"{len(rows):,} short rows, an instant server"

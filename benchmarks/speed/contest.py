@@ -12,6 +12,7 @@ from benchmarks.speed.sides import Model
 
 _SCORE_TOLERANCE = 0.05  # of a log-probability; bfloat16 rounds each token's by up to a few tenths
 _SCORE_FLOOR = 0.5
+_EXACT_SCORE = 1e-4  # sums of the same float32 numbers, in another order
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ def verdict(target, met):
 @dataclass(frozen=True)
 class Bench:
     model: Model
+    vision_model: Model | None
     scale: float
     rounds: int
     search: bool
@@ -46,8 +48,11 @@ class Bench:
     def scaled(self, count):
         return max(1, round(count * self.scale))
 
-    def race(self, rows, ours, peers, *, model=None):
-        """Return each side's runs by its name. A peer is a list of its settings, the best known first."""
+    def race(self, rows, ours, peers, *, model=None, exact=False):
+        """Return each side's runs by its name. A peer is a list of its settings, the best known first.
+
+        `exact` is for a model that does not round: the sides must then give the very same texts and scores.
+        """
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "rows.jsonl")
             path.write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -69,25 +74,33 @@ class Bench:
             for number in range(self.rounds):
                 for side in reversed(sides) if number % 2 else sides:
                     runs[side.name].append(once(side))
+        first = runs[ours[0].name][0]
         for name, own in runs.items():
-            if not all(_agree(run.answers, runs[ours[0].name][0].answers) for run in own):
-                sys.exit(f"{name} and {ours[0].name} did not give the same answers.")
+            for run in own:
+                if not _agree(run.answers, first.answers, exact) or (exact and run.texts != first.texts):
+                    sys.exit(f"{name} and {ours[0].name} did not give the same answers.")
+                if run.texts and run.texts != first.texts:
+                    same = sum(a == b for a, b in zip(run.texts, first.texts, strict=True))
+                    print(f"  {name}: {same} of {len(rows)} texts are as in the first run", file=sys.stderr)
         return runs
 
 
-def _agree(first, second):
+def _agree(first, second, exact):
     if isinstance(first, list):
-        return len(first) == len(second) and all(map(_agree, first, second))
+        return len(first) == len(second) and all(map(_agree, first, second, [exact] * len(first)))
     if isinstance(first, int):
         return first == second
+    if exact:
+        return abs(first - second) <= _EXACT_SCORE
     return math.isclose(first, second, rel_tol=_SCORE_TOLERANCE, abs_tol=_SCORE_FLOOR)
 
 
 def compared(work, runs, peer, *, target, amount, unit, ours="Onward"):
     """The ratio is taken round by round, so that a machine whose speed drifts does not bend it."""
     ratios = [theirs.steady_s / own.steady_s for own, theirs in zip(runs[ours], runs[peer], strict=True)]
+    form = ",.0f" if amount / runs[peer][0].steady_s >= 100 else ".3g"
     rates = [
-        f"{spread([amount / run.steady_s for run in runs[name]], ',.4g')} {unit}/s" for name in (peer, ours)
+        f"{spread([amount / run.steady_s for run in runs[name]], form)} {unit}/s" for name in (peer, ours)
     ]
     whole = [f"{statistics.median(run.whole_s for run in runs[name]):.0f} s" for name in (peer, ours)]
     outcome = verdict(target, statistics.median(ratios) >= target) if target else "none"

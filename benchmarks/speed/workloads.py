@@ -35,6 +35,41 @@ def equal_lengths(count, prompt_tokens, answer_tokens):
     return [_writing(_words(rng, prompt_tokens), answer_tokens) for _ in range(count)]
 
 
+def unique_prompts(count):
+    rng = random.Random(0)
+    return [_writing(_words(rng, _length(rng, 12, 200)), rng.randint(128, 384)) for _ in range(count)]
+
+
+def long_tailed(count):
+    """One answer in fifty is 20 times the median."""
+    rng = random.Random(0)
+    lengths = [2000 if number % 50 == 0 else rng.randint(50, 150) for number in range(count)]
+    rng.shuffle(lengths)
+    return [_writing(_words(rng, _length(rng, 12, 200)), tokens) for tokens in lengths]
+
+
+def with_lengths_hidden(rows):
+    """Only the stand-in GPU reads the number. With each row's seed, both sides draw the same samples."""
+    return [
+        {"prompt": f"{row['prompt']} #{row['params']['max_tokens']}", "params": {"seed": 1 + 100 * number}}
+        for number, row in enumerate(rows)
+    ]
+
+
+def photos(count, folder):
+    """Each is different, and has enough grain to take as many bytes as a photograph."""
+    import numpy as np
+    from PIL import Image
+
+    rng, grain, rows = random.Random(0), np.random.default_rng(0), []
+    for number in range(count):
+        shapes = Image.fromarray(grain.integers(32, 224, (24, 32, 3), np.uint8)).resize((1152, 864))
+        pixels = np.asarray(shapes) + grain.integers(0, 24, (864, 1152, 1), np.uint8)
+        Image.fromarray(pixels).save(path := folder / f"{number}.jpg", quality=85)
+        rows.append(_writing(_words(rng, 16), rng.randint(32, 96)) | {"image": str(path)})
+    return rows
+
+
 def shared_prefixes(documents, *, document_tokens, questions):
     rng = random.Random(0)
     texts = [_words(rng, document_tokens) for _ in range(documents)]

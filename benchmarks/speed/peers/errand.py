@@ -25,9 +25,10 @@ class Errand:
         yield
         self._steady_s = time.perf_counter() - began
 
-    def report(self, answers):
+    def report(self, answers, texts=None):
         """An answer is the number of tokens written, or the log-probability of each continuation."""
-        (self.folder / "report.json").write_text(json.dumps({"steady_s": self._steady_s, "answers": answers}))
+        report = {"steady_s": self._steady_s, "answers": answers, "texts": texts}
+        (self.folder / "report.json").write_text(json.dumps(report))
 
 
 def answer_tokens(row):

@@ -1,22 +1,38 @@
-"""The part of lm-evaluation-harness that scores a multiple-choice task, on its transformers backend."""
+"""The part of lm-evaluation-harness that scores a multiple-choice task, on transformers or on vLLM."""
+
+import sys
 
 from errand import Errand
-from lm_eval.api.instance import Instance
-from lm_eval.models.huggingface import HFLM
-
-errand = Errand()
-harness = HFLM(errand.model, device=errand.device, dtype=errand.dtype, **errand.setting)
 
 
-def score(rows):
+def load(errand):
+    if "harness_folder" not in errand.setting:
+        from lm_eval.models.huggingface import HFLM
+
+        return HFLM(errand.model, device=errand.device, dtype=errand.dtype, **errand.setting)
+    sys.path.append(errand.setting.pop("harness_folder"))  # this is vLLM's environment, which lacks it
+    from lm_eval.models.vllm_causallms import VLLM
+
+    return VLLM(errand.model, dtype=errand.dtype, **errand.setting)
+
+
+def score(harness, rows):
+    from lm_eval.api.instance import Instance
+
     pairs = [(row["prompt"], continuation) for row in rows for continuation in row["continuations"]]
     requests = [Instance("loglikelihood", {}, pair, number) for number, pair in enumerate(pairs)]
     scores = iter(harness.loglikelihood(requests, disable_tqdm=True))
     return [[next(scores)[0] for _ in row["continuations"]] for row in rows]
 
 
-score([{"prompt": "to warm", "continuations": [" up"]}])
-rows = errand.rows()
-with errand.at_work():
-    answers = score(rows)
-errand.report(answers)
+def main():
+    errand = Errand()
+    harness, rows = load(errand), errand.rows()
+    score(harness, [{"prompt": "to warm", "continuations": [" up"]}])
+    with errand.at_work():
+        answers = score(harness, rows)
+    errand.report(answers)
+
+
+if __name__ == "__main__":  # vLLM spawns its workers
+    main()
