@@ -5,12 +5,13 @@ import json
 import msgspec
 import pytest
 
+from onward._engines.http import counters
 from onward._engines.http.events import EventReader
 from onward._engines.http.refusals import MissingTemplateError, RetryableError, refusal
 from onward._engines.http.replies import Reply
 from onward._engines.http.scores import read_echo, read_score, total
 from onward._engines.http.throttle import wait_before_retry_s
-from onward._engines.http.vitals import read_counters, read_listing
+from onward._engines.http.vitals import read_listing
 from onward._engines.interface import Meter, Progress
 from onward._journal.entries import from_line, to_line
 from onward._records.errors import OnwardError
@@ -122,4 +123,7 @@ def test_spoilt_vitals():
         print("seed", seed)
         context_tokens = read_listing(spoilt(listing, chance), "m").context_tokens
         assert context_tokens is None or (type(context_tokens) is int and context_tokens > 0)
-        assert read_counters(damaged(b'a{m="x"} 1.5e3\nb 2\n', chance), ("a", "b")) >= 0
+        metrics = damaged(b'a{m="x"} 1.5e3\nb 2\nvllm:cache_config_info{block_size="16"} 1\n', chance)
+        names, meter = counters.MetricNames(work=("a", "b"), generated="a", running="b"), Meter()
+        counters.Counters(names, meter).read(metrics)
+        assert min(meter.counted, meter.batched, counters.cache_block_tokens(metrics) or 0) >= 0

@@ -223,6 +223,18 @@ def test_a_switch_is_offered_once_in_the_installed_versions_spelling(settings, t
         assert flags_of(settings("vllm", **already)).words.count("--enforce-eager") == 1
 
 
+@pytest.mark.parametrize(
+    ("name", "source"), [("vllm", "vllm/engine/arg_utils.py"), ("sglang", "sglang/srt/server_args.py")]
+)
+def test_a_stream_interval_is_set_where_the_release_has_one(settings, tmp_path, name, source):
+    new = environment(tmp_path / "new", PACKAGES | {source: "stream_interval"})
+    given = settings(name, python=new, args=("--stream-interval=8",))
+    with_tools = fit(settings(name, python=new), [row(chat=True, tools=[{}])])
+    every = (settings(name), settings(name, python=new), given, with_tools)
+    assert [flags_of(each).number("--stream-interval") for each in every] == [None, 32, 8, None]
+    assert [server_target(each).stream_interval for each in every] == [None, 32, 8, None]
+
+
 def test_the_server_gets_a_fresh_key_that_is_in_no_command_line(settings, tmp_path):
     target = server_target(settings("sglang"))
     (tmp_path / "json.py").write_text("raise SystemExit('a file in the working folder was imported')")

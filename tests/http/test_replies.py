@@ -9,7 +9,7 @@ from onward._engines.http.refusals import NoRoomError, RetryableError, refusal
 from onward._engines.http.replies import Reply
 from onward._engines.http.scores import read_echo
 from onward._engines.http.stops import StopFinder
-from onward._engines.http.vitals import ranks_by_title, read_counters, read_listing
+from onward._engines.http.vitals import ranks_by_title, read_listing
 from onward._engines.interface import Meter, Progress
 from onward._records.errors import OnwardError
 from onward._records.requests import Request, Sampling
@@ -135,13 +135,6 @@ def test_an_answer_that_does_not_fit_is_told_from_a_prompt_that_does_not(after_t
 
 def test_a_full_cache_in_llamacpp_lowers_the_load_and_blames_no_row():
     assert refusal(500, b'{"error": {"message": "Context size has been exceeded."}}', {}).rate_limited
-
-
-def test_counters_are_summed_over_their_labels():
-    metrics = (
-        b'# HELP a:b_total 9\na:b_total{x="1 2",y="}"} 3.0\na:b_total{x="3"} 1e+02\na:b_total_x 7\nc 4\n'
-    )
-    assert read_counters(metrics, ("a:b_total", "c")) == 107
 
 
 def test_ranks_are_ordered_by_their_titles_once_all_are_there():

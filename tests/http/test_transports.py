@@ -115,6 +115,22 @@ def test_an_unfinished_reply_is_never_taken_for_the_next_one(make):
     run(twice())
 
 
+@pytest.mark.parametrize(("ending", "connections_used"), [([b"0\r\n\r\n"], 1), ([], 2)])
+def test_a_stream_that_has_said_it_is_done_keeps_its_connection_once_it_ends(ending, connections_used):
+    async def twice():
+        pieces = [CHUNKED + b"2\r\nhe\r\n", *ending]
+        async with serving(loopback_transport, pieces) as (transport, connections, _):
+            for _ in range(2):
+                response = await transport.send("/completions", b"{}")
+                assert await response.read_some() == b"he"
+                response.only_the_end_is_left()
+                response.release()
+                await asyncio.sleep(0.2)
+            assert len(connections) == connections_used
+
+    run(twice())
+
+
 def test_a_reply_that_nobody_asked_for_answers_no_row():
     async def twice():
         async with serving(loopback_transport, [SIZED + b"hello" + SIZED + b"stray"]) as (transport, _, _):

@@ -17,6 +17,7 @@ class World:
     crash_chance: float = 0.0  # each time that a row is about to finish
     most_load: int | None = None
     resume_chance: float = 0.0  # after each fault
+    queue: int = 0  # rows that wait inside the engine, behind its batch
 
 
 class Simulation:
@@ -30,7 +31,7 @@ class Simulation:
 
     def run(self):
         while self._fill():
-            row = self.chance.choice(self.in_flight)
+            row = self.chance.choice(self._running())
             if self._crashes(row):
                 self._restart()
             else:
@@ -43,30 +44,35 @@ class Simulation:
 
     def _new_blame(self, lessons):
         blame = Blame(lessons)
-        blame.wanted = self.world.concurrency
+        blame.wanted, blame.with_queue = self.world.concurrency, self.world.concurrency + self.world.queue
         return blame
+
+    def _running(self):
+        return self.in_flight[: self.world.concurrency]
 
     def _fill(self):
         blame = self.blame
         if blame.investigating and blame.running is None and not self.in_flight:
             self.unsent = blame.begin_trial()
-        while len(self.in_flight) < blame.limit and (self.unsent or (blame.admits_others and self.backlog)):
+        while len(self.in_flight) < blame.rows_in_flight and (
+            self.unsent or (blame.admits_others and self.backlog)
+        ):
             self.in_flight.append(self.unsent.pop(0) if self.unsent else self.backlog.popleft())
         return bool(self.in_flight)
 
     def _crashes(self, next_row):
         world = self.world
         # Some killers strike as soon as they are admitted, and some only when they would have finished.
-        early = any(row % 2 for row in world.killers.intersection(self.in_flight))
-        overloaded = world.most_load is not None and len(self.in_flight) > world.most_load
+        early = any(row % 2 for row in world.killers.intersection(self._running()))
+        overloaded = world.most_load is not None and len(self._running()) > world.most_load
         return early or overloaded or next_row in world.killers or self.chance.random() < world.crash_chance
 
     def _restart(self):
         self.restarts += 1
-        self.blame.failed(
-            Fault(kind=Kind.CRASH, summary="", rows=tuple(reversed(self.in_flight))), self.restarts
-        )
-        self.backlog.extendleft(set(self.in_flight) - self.blame.held_rows())
+        taken = self.blame.held_rows().union(self.in_flight)
+        suspects = (*reversed(self._running()), *self.in_flight[self.world.concurrency :])
+        self.blame.failed(Fault(kind=Kind.CRASH, summary="", rows=suspects), self.restarts)
+        self.backlog.extendleft(taken - self.blame.held_rows())
         self.in_flight, self.unsent = [], []
         if self.chance.random() < self.world.resume_chance:
             stored = msgspec.json.encode(self.blame.lessons)

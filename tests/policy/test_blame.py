@@ -17,6 +17,7 @@ def random_world(chance):
         crash_chance=chance.choice([0, 0.001, 0.01, 0.03]),
         most_load=chance.choice([None, None, 1, 6, 40]),
         resume_chance=chance.choice([0, 0.3]),
+        queue=chance.choice([0, 16, 256]),
     )
 
 
@@ -36,10 +37,21 @@ def test_one_killer_among_256_costs_at_most_five_restarts_wherever_it_is():
         assert job.restarts <= 5
 
 
+@pytest.mark.parametrize(("batch", "queue"), [(256, 256), (1024, 1024)])
+def test_a_queue_and_a_larger_batch_cost_no_more_restarts(batch, queue):
+    for killer in range(0, batch + queue + 100, 41):
+        world = World(rows=batch + queue + 100, concurrency=batch, queue=queue, killers={killer})
+        job = Simulation(world, random.Random(killer)).run()
+        assert (job.convicted, job.blame.rows_in_flight) == ([killer], batch + queue)
+        assert job.restarts <= 5, killer
+
+
+@pytest.mark.parametrize("queue", [0, 256])
 @pytest.mark.parametrize("most_load", [1, 5, 20, 200])
-def test_load_settles_within_half_of_what_the_engine_can_take(most_load):
-    job = Simulation(World(rows=3000, concurrency=256, most_load=most_load), random.Random(0)).run()
-    assert most_load / 2 <= job.blame.limit <= most_load and not job.convicted
+def test_load_settles_within_half_of_what_the_engine_can_take(most_load, queue):
+    world = World(rows=3000, concurrency=256, most_load=most_load, queue=queue)
+    job = Simulation(world, random.Random(0)).run()
+    assert most_load / 2 <= job.blame.rows_in_flight <= most_load and not job.convicted
 
 
 def stall(*rows, engine_lives=False):

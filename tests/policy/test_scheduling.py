@@ -27,7 +27,7 @@ def test_rows_that_differ_in_nothing_that_matters_keep_their_order():
 
 
 def test_rows_are_grouped_by_adapter_then_prefix_and_the_long_go_first():
-    one, other = "one " * 200, "other " * 200
+    one, other = "one " * 200, "two " * 200
     requests = [
         ask(one + "a"),
         ask(other + "a", adapter="x"),
@@ -36,6 +36,10 @@ def test_rows_are_grouped_by_adapter_then_prefix_and_the_long_go_first():
         ask("hi", 999),
     ]
     assert arrange(requests) == [[4], [0, 3], [2], [1]]
+
+
+def test_a_job_ends_with_its_shortest_rows_though_all_are_within_a_factor_of_two():
+    assert arrange([ask("hi", tokens) for tokens in (140, 250, 190)]) == [[1], [2], [0]]
 
 
 def test_scored_token_ids_are_ordered_by_their_own_length_and_not_by_max_tokens():

@@ -59,6 +59,12 @@ def test_a_silent_row_is_stuck_only_if_many_have_overtaken_it():
     assert not stuck(10, overtaken_by=200, in_flight=64, unread_chars=0)
 
 
+def test_a_row_that_is_not_streamed_is_stuck_only_once_it_could_have_written_its_whole_answer():
+    passed_by_many = {"overtaken_by": 10_000, "in_flight": 64, "unread_chars": 0, "unseen_tokens": 8000}
+    assert not Watchdog(None).row_is_stuck(300, tokens_each=8000, **passed_by_many)
+    assert Watchdog(None).row_is_stuck(300, tokens_each=16_000, **passed_by_many)
+
+
 @pytest.mark.parametrize(
     ("vitals_at", "hung_at_s", "activity"),
     [

@@ -29,12 +29,26 @@ class Progress:
     steps: int = 0  # tokens, or pieces of prefill
     retries: int = 0
     resting: bool = False  # held back on purpose, so its silence means nothing
+    unseen_tokens: int = 0  # that it may write without a step, where not every token is streamed
 
 
 @dataclass(slots=True)
 class Meter:
-    generated: int = 0  # tokens, including those of rows that never finish
-    steps: int = 0  # rises with the engine's own progress counter, where it has one
+    """Some of it is seen in the answers. The rest is from the engine's own counters, where it has them."""
+
+    generated: int = 0  # tokens seen, including those of rows that never finish
+    counted: int = 0  # tokens by its counters, without the probes'
+    steps: int = 0  # rises with any work that its counters show
+    streaming: int = 0  # sequences that have been seen to begin, and have not ended
+    batched: int = 0  # sequences in its batch, by its counters
+
+    @property
+    def tokens(self) -> int:
+        return max(self.generated, self.counted)
+
+    @property
+    def running(self) -> int:
+        return max(self.streaming, self.batched)
 
 
 class Engine(Protocol):

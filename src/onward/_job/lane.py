@@ -16,7 +16,7 @@ from onward._policy.watchdog import counted_time
 from onward._records.engine_messages import Ready
 from onward._records.incidents import Fault, Incident, Kind, Verdict
 from onward._records.remedies import Remedy
-from onward._records.replica_messages import Answer, Probe, Report, Run, Vouched
+from onward._records.replica_messages import Answer, Probe, Report, Room, Run, Vouched
 from onward._records.results import ErrorCode, Outcome
 from onward._records.settings import Settings
 from onward._records.status import ReplicaState
@@ -50,7 +50,7 @@ class Lane:
 
     @property
     def limit(self) -> int:
-        return self.inquiry.blame.limit
+        return self.inquiry.blame.rows_in_flight
 
     def listen(self, elapsed_s: float) -> None:
         """Raises GaveUp if this replica cannot go on."""
@@ -64,6 +64,8 @@ class Lane:
                     self._generated += event.generated
                     self._commons.recorder.generated += event.generated
                     self._answered(event.answers)
+                case Room():
+                    self.inquiry.blame.wanted, self.inquiry.blame.with_queue = event.batch, event.rows
                 case Vouched():
                     self._probing = False
                     self._accept(self.unvouched.vouch(event.answers))
@@ -149,11 +151,12 @@ class Lane:
         self._commons.starts.succeeded(self.name, host.identity if host else "")
         self.inquiry.medic.started()
         self._probing = False
-        blame.wanted = self._engine.concurrency or ready.concurrency
+        blame.wanted, blame.with_queue = self._engine.concurrency or ready.concurrency, 0
         if not self._announced:
             self._announced = True
             where = f" on {host.name}" if host and self._engine.ray else ""
-            text = f"{self.name} is ready{where}: {ready.description}; concurrency {blame.limit}."
+            rows = "follows its batch" if ready.queues and blame.limit == blame.wanted else blame.limit
+            text = f"{self.name} is ready{where}: {ready.description}; concurrency {rows}."
             remedies = {done.remedy.value for done in blame.lessons.remedies}
             if blame.limit < blame.wanted:
                 remedies.add(Remedy.LOWER_LOAD.value)

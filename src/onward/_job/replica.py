@@ -11,7 +11,7 @@ from onward._policy.watchdog import counted_time
 from onward._records.engine_messages import Ready, Refused
 from onward._records.errors import OnwardError
 from onward._records.incidents import Fault, Kind
-from onward._records.replica_messages import Report, Seen, Start, ToSupervisor, Vouched
+from onward._records.replica_messages import Report, Room, Seen, Start, ToSupervisor, Vouched
 from onward._records.settings import Settings
 from onward._records.status import ReplicaState, ReplicaStatus
 
@@ -78,7 +78,7 @@ class Replica:
 
     def events(
         self, elapsed_s: float, in_flight: Callable[[], tuple[int, ...]]
-    ) -> Iterator[Ready | Report | Vouched | Fault]:
+    ) -> Iterator[Ready | Report | Room | Vouched | Fault]:
         """`state` changes after an event is handled. The loss of the supervisor is a fault like any other."""
         if (link := self._link) is None:
             return
@@ -109,7 +109,7 @@ class Replica:
         self._link = self._link or self._new_link()
         return self._link
 
-    def _follow(self, event: Ready | Report | Vouched | Fault) -> None:
+    def _follow(self, event: Ready | Report | Room | Vouched | Fault) -> None:
         if isinstance(event, Ready):
             self.state, self.has_served = ReplicaState.SERVING, True
         elif isinstance(event, Fault) and not event.engine_lives:

@@ -13,6 +13,7 @@ from onward._records.remedies import Remedy
 from onward._records.results import ErrorCode
 
 _GROUP_ROWS = 16
+_MOST_GROUPS = 16
 _FULL_SHARE = 0.75
 _STRIKES = 2
 _MOST_STRIKES = 8
@@ -32,7 +33,8 @@ class Blame:
 
     def __init__(self, lessons: Lessons) -> None:
         self.lessons = lessons
-        self.wanted = 1  # rows in flight, by the word of the user or the engine
+        self.wanted = 1  # rows that run at once, by the word of the user or the engine
+        self.with_queue = 0  # those and the rows that wait behind them, for an engine that queues
         self.running: Trial | None = None
         self.rows_passed = 0
         self._heaviest_passed = 0  # the largest trial of this investigation that ran clean
@@ -51,9 +53,16 @@ class Blame:
 
     @property
     def limit(self) -> int:
-        """Of rows in flight."""
+        """Of rows that run at once."""
         halvings = sum(done.remedy is Remedy.LOWER_LOAD for done in self.lessons.remedies)
         return max(1, min(self.wanted, self.lessons.load_limit or self.wanted) >> halvings)
+
+    @property
+    def rows_in_flight(self) -> int:
+        """A queue would fill the places that a lower limit leaves free, and add suspects to a trial."""
+        if self.limit < self.wanted or self.investigating:
+            return self.limit
+        return max(self.limit, min(self.with_queue, self.lessons.load_limit or self.with_queue))
 
     @property
     def patience(self) -> float:
@@ -120,7 +129,9 @@ class Blame:
     def _split(self, trial: Trial, fault: Fault, incident: int) -> None:
         self._take_out(trial)
         rank = {row: place for place, row in enumerate(fault.rows)}
-        rows = sorted(trial.rows, key=lambda row: rank.get(row, len(rank)))
+        # Rows that had not been sent yet had no part in it. Those beside a stuck row are still running.
+        involved = trial.rows if fault.engine_lives else filter(rank.__contains__, trial.rows)
+        rows = sorted(involved, key=lambda row: rank.get(row, len(rank)))
         size = _GROUP_ROWS if len(rows) > _GROUP_ROWS else 1
         load = min(trial.size, self.limit)
         under_load = len(rank.keys() & rows) >= _FULL_SHARE * load  # and not once the trial was half over
@@ -154,8 +165,20 @@ class Blame:
     def _take_out(self, failed: Trial) -> None:
         """A part has failed, so its siblings' passing will no longer show that load was the cause."""
         self.lessons.trials = [trial for trial in self.lessons.trials if trial is not failed]
-        for sibling in self._siblings(failed):
+        siblings = self._siblings(failed)
+        for sibling in siblings:
             sibling.parent_load = 0
+        if len(siblings) > _MOST_GROUPS and failed.size > 1:
+            self._merge(siblings)
+
+    def _merge(self, groups: list[Trial]) -> None:
+        """The fault is explained, and running the rest of a large batch 16 rows at a time would take long."""
+        rows = [row for group in groups for row in group.rows]
+        size = math.ceil(len(rows) / _MOST_GROUPS)
+        for number, group in enumerate(groups):
+            group.rows = rows[number * size : (number + 1) * size]
+            group.size = len(group.rows)
+        self._remove(set())
 
     def _siblings(self, trial: Trial) -> list[Trial]:
         return [other for other in self.lessons.trials if other.incidents == trial.incidents]

@@ -1,5 +1,6 @@
 """In which order a window of rows is run: by adapter, then by shared prefix, with the long ones first."""
 
+import math
 import os
 from array import array
 from collections import defaultdict
@@ -11,6 +12,7 @@ _GROUP_ROWS = 128  # so that one popular prefix is spread over the replicas
 _WORTH_SHARING_CHARS = 128  # about two blocks of a KV cache
 _SHARED_PART = 4  # a prefix that is under a quarter of a prompt saves too little to order by
 _PREFILL_CHARS_A_STEP = 256  # take about as long as one generated token
+_CLASSES_PER_DOUBLING = 8
 
 
 def arrange(requests: Sequence[Request]) -> list[list[int]]:
@@ -52,9 +54,9 @@ def _families(places: list[int], texts: list[str]) -> Iterator[list[int]]:
 
 
 def _length_class(request: Request, text: str) -> int:
-    """Lengths are guesses, so those within a factor of two count as equal."""
-    steps = 0 if request.is_scored else request.sampling.max_tokens
-    return (steps + len(text) // _PREFILL_CHARS_A_STEP).bit_length()
+    """A job's last rows should be its shortest. Lengths within a tenth of each other count as equal."""
+    steps = (0 if request.is_scored else request.sampling.max_tokens) + len(text) // _PREFILL_CHARS_A_STEP
+    return int(_CLASSES_PER_DOUBLING * math.log2(1 + steps))
 
 
 def _text(request: Request) -> str:

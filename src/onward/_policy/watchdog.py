@@ -62,9 +62,22 @@ class Watchdog:
     def row_progress(self, silent_s: float) -> None:
         self._longest_row_gap_s = max(self._longest_row_gap_s, silent_s)
 
-    def row_is_stuck(self, silent_s: float, *, overtaken_by: int, in_flight: int, unread_chars: int) -> bool:
-        """Judge one silent row while others move. It may only be queued, unless many have passed it."""
+    def row_is_stuck(
+        self,
+        silent_s: float,
+        *,
+        overtaken_by: int,
+        in_flight: int,
+        unread_chars: int,
+        unseen_tokens: int = 0,
+        tokens_each: float = 0.0,
+    ) -> bool:
+        """Judge one silent row while others move. It may only be queued, unless many have passed it.
+
+        It may also be writing up to `unseen_tokens`, unless each of the others has written far more since.
+        """
         deadline_s = self.deadline_s(unread_chars)
         if self._fixed_s is None:
             deadline_s = max(deadline_s, _GAP_MULTIPLE * self._longest_row_gap_s)
-        return silent_s >= deadline_s and overtaken_by > _OVERTAKEN_ROUNDS * in_flight
+        overtaken = overtaken_by > _OVERTAKEN_ROUNDS * in_flight
+        return silent_s >= deadline_s and overtaken and tokens_each >= _OVERTAKEN_ROUNDS * unseen_tokens

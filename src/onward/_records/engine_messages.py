@@ -45,6 +45,7 @@ class Abort(Struct, frozen=True, tag=True):
 class Ready(Struct, frozen=True, tag=True):
     description: str  # "cpu, bfloat16"
     concurrency: int  # the rows in flight that it would like
+    queues: bool = False  # it takes more than it can run, and `concurrency` is only a first guess at how many
 
 
 class Refused(Struct, frozen=True, tag=True):

@@ -57,5 +57,12 @@ class Vouched(Struct, frozen=True, tag=True):
     answers: int
 
 
+class Room(Struct, frozen=True, tag=True):
+    """What has been learned of an engine that queues. Sent when it changes, unless --concurrency is set."""
+
+    batch: int  # rows that it runs at once
+    rows: int  # that the replica should have on hand
+
+
 ToSupervisor = Start | Run | Probe
-FromSupervisor = Ready | Refused | Report | Seen | Vouched | Fault
+FromSupervisor = Ready | Refused | Report | Room | Seen | Vouched | Fault

@@ -8,6 +8,8 @@ from msgspec import Meta, Struct
 # {"type": "text", "text": ...} and {"type": "image"} parts; the latter take `Request.images` in order.
 Message = dict[str, Any]
 
+_CHARS_PER_TOKEN = 4
+
 TokenId = Annotated[int, Meta(ge=0, le=2**31)]
 Seed = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
@@ -70,3 +72,14 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     @property
     def is_scored(self) -> bool:
         return bool(self.continuations or self.continuation_ids)
+
+    @property
+    def sequences(self) -> int:
+        """How many places it takes in an engine's batch."""
+        return len(self.continuations or self.continuation_ids) or self.sampling.n
+
+    @property
+    def prompt_chars(self) -> int:
+        """About."""
+        text_chars = len(self.prompt or "") + len(str(self.messages or ""))
+        return text_chars + _CHARS_PER_TOKEN * len(self.prompt_ids or ())

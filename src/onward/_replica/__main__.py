@@ -13,8 +13,7 @@ from onward._policy.watchdog import Watchdog
 from onward._records.framing import Unframer
 from onward._records.replica_messages import Probe, Report, Run, Start, ToSupervisor
 from onward._replica import linux
-from onward._replica.life import Life
-from onward._replica.prober import Baseline
+from onward._replica.life import Learned, Life
 from onward._replica.spare import Spare
 from onward._replica.uplink import Uplink
 
@@ -49,12 +48,11 @@ class Supervisor:
     async def run_engines(self) -> None:
         start = await self._starts.get()
         self._uplink.redact.add(secrets_in(start.settings))
-        watchdog, baseline = Watchdog(start.settings.engine.stall_timeout_s), Baseline()
-        spare = Spare()
+        learned, spare = Learned(Watchdog(start.settings.engine.stall_timeout_s)), Spare()
         try:
             while True:
                 await asyncio.sleep(start.delay_s)
-                self._life = Life(start, self._marker, self._uplink, watchdog, baseline, spare)
+                self._life = Life(start, self._marker, self._uplink, learned, spare)
                 await self._life.live()
                 start = await self._starts.get()
         finally:
@@ -88,6 +86,7 @@ def main() -> None:
     marker, fd = sys.argv[1:]
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     linux.adopt_orphans()
+    linux.allow_many_open_files()
     linux.on_parent_death(signal.SIGCONT)  # if suspended, wake up to clean up
     link = socket.socket(fileno=int(fd))
     link.set_inheritable(False)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Coroutine
+from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec.structs import replace
@@ -13,11 +14,13 @@ from onward._engines.interface import EngineDownError
 from onward._policy.soundness import probe_interval_s
 from onward._policy.startup import QUIET_LIMIT_S, StartupWatch
 from onward._policy.watchdog import Stage, Watchdog
+from onward._policy.window import MOST_SEQUENCES, Window
 from onward._records.engine_messages import Refused
 from onward._records.errors import OnwardError
 from onward._records.incidents import Fault, Kind
-from onward._records.replica_messages import Report, Run, Seen, Start, Vouched
-from onward._replica import gauges, leftovers
+from onward._records.replica_messages import Report, Room, Run, Seen, Start, Vouched
+from onward._replica import gauges, leftovers, linux
+from onward._replica.admission import Admission
 from onward._replica.evidence import Evidence, take_evidence
 from onward._replica.log import EngineLog
 from onward._replica.post_mortem import with_cause, with_odd_rank
@@ -33,16 +36,25 @@ _DYING_S = 2.0  # an engine's sockets close a moment before its exit status can 
 _LEAD_UP_S = 60.0  # an engine can take this long to die of what it has logged
 _DOUBT_INTERVAL_S = 1.0  # between probes, if a healthy model keeps repeating itself
 _TEST_REQUEST_PATIENCE = 2.0  # times the stall deadline, since the engine is cold
+_OTHER_FILES = 128  # that the supervisor or the server has open, beside a socket for each request
+
+
+@dataclass
+class Learned:
+    """What one engine has shown of itself holds for the next."""
+
+    watchdog: Watchdog
+    baseline: Baseline = field(default_factory=Baseline)
+    window: Window | None = None
 
 
 class Life:
-    def __init__(
-        self, start: Start, marker: str, uplink: Uplink, watchdog: Watchdog, baseline: Baseline, spare: Spare
-    ) -> None:
+    def __init__(self, start: Start, marker: str, uplink: Uplink, learned: Learned, spare: Spare) -> None:
+        watchdog = learned.watchdog
         self.probe_wanted = asyncio.Event()
         self._start, self._settings = start, start.settings
         self._uplink = uplink
-        self._watchdog = watchdog
+        self._learned, self._watchdog = learned, watchdog
         self._spare = spare
         self._wake = asyncio.Event()
         self._failure: Exception | None = None
@@ -54,12 +66,13 @@ class Life:
         uplink.redact.add(secret for command in self._engine.commands for secret in command.secrets)
         doubt = self.probe_wanted.set if self._settings.engine.probes else None
         self._workload = Workload(self._engine, watchdog, deliver=uplink.answer, doubt=doubt, fail=self._fail)
-        self._prober = Prober(self._engine, self._settings, baseline)
+        self._prober = Prober(self._engine, self._settings, learned.baseline)
         self._sentry = Sentry(self._tree, self._workload, self._prober, watchdog, self._engine.meter)
         quiet_limit_s = self._settings.engine.start_timeout_s or QUIET_LIMIT_S * start.patience
         self._startup: StartupWatch | None = StartupWatch(quiet_limit_s)
         self._early_evidence: asyncio.Future[Evidence] | None = None
         self._seen: Seen | None = None
+        self._room: Room | None = None
         self._reported_tokens = 0
         self._accepting = False
 
@@ -108,7 +121,12 @@ class Life:
             await self._prober.test()
         self._startup, self._accepting = None, True
         self._report()
-        self._uplink.send(replace(ready, description=self._uplink.redact(ready.description)))
+        if queues := ready.queues and not engine.concurrency:
+            learned, most = self._learned, min(MOST_SEQUENCES, linux.most_open_files() - _OTHER_FILES)
+            learned.window = learned.window or Window(ready.concurrency, max(1, most))
+            self._workload.admission = Admission(self._engine, learned.window)
+        self._uplink.send(replace(ready, description=self._uplink.redact(ready.description), queues=queues))
+        self._report_room()
         if engine.probes:
             await self._keep_probing()
 
@@ -155,6 +173,7 @@ class Life:
         if self._startup:
             return self._sentry.starting(elapsed_s, self._startup, self._log.total_bytes)
         fault = self._sentry.serving(elapsed_s)
+        self._report_room()
         if self._sentry.stage is Stage.SUSPECT and not self._early_evidence:
             # Taken now so that the kill, if it comes, comes on time.
             self._early_evidence = asyncio.ensure_future(
@@ -164,11 +183,14 @@ class Life:
             self._early_evidence = None
         return fault
 
+    def _report_room(self) -> None:
+        if (admission := self._workload.admission) and admission.room != self._room:
+            self._room = admission.room
+            self._uplink.send(self._room)
+
     def _report(self, *, last: bool = False) -> None:
-        generated, self._reported_tokens = (
-            self._engine.meter.generated - self._reported_tokens,
-            self._engine.meter.generated,
-        )
+        tokens = self._engine.meter.tokens
+        generated, self._reported_tokens = tokens - self._reported_tokens, tokens
         self._uplink.send(Report(generated=generated, log=self._log.read_new(last=last)))
         pids = tuple(sorted(member.pid for member in self._tree.members))
         seen = Seen(pids, self._tree.rank_pids, self._startup.activity if self._startup else "")

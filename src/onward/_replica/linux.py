@@ -4,16 +4,28 @@ import contextlib
 import ctypes
 import os
 import re
+import resource
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_MANY_FILES = 65_536  # not the hard limit, which can be a billion: some programs close each one in turn
 _libc = ctypes.CDLL(None)
 
 
 def adopt_orphans() -> None:
     """A process group misses children that call setsid. A subreaper inherits them all."""
     _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def allow_many_open_files() -> None:
+    """Each row in flight is a socket, here and in the engine, and the usual limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MANY_FILES)), hard))
+
+
+def most_open_files() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 def on_parent_death(signal_number: int) -> None:

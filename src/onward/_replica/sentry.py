@@ -33,7 +33,7 @@ class Sentry:
         self._frozen_s = 0.0
         self._meter = meter
         self._cpu_share = gauges.CpuShare()
-        self._probe_steps = self._engine_steps = 0
+        self._probe_steps = self._engine_steps = self._row_tokens = 0
         self._since_probe_s = 0.0
         self._liveness: asyncio.Task[None] | None = None
         watchdog.end_silence(ended_well=False)
@@ -99,6 +99,9 @@ class Sentry:
         counter_moved = self._meter.steps > self._engine_steps
         self._probe_steps, self._engine_steps = self._prober.progress.steps, self._meter.steps
         self._since_probe_s = 0.0 if probe_moved else self._since_probe_s + tick_s
+        if self._meter.counted > self._row_tokens:
+            self._row_tokens = self._meter.counted
+            return True
         return (probe_moved and not rows_waiting) or (counter_moved and self._since_probe_s > _COUNTER_LAG_S)
 
     def _overdue(self, liveness: "asyncio.Task[None]", waiting: list[int]) -> Fault:

@@ -13,11 +13,12 @@ from onward._policy.watchdog import Watchdog
 from onward._records.replica_messages import Answer
 from onward._records.requests import Request
 from onward._records.results import Outcome, RowError
+from onward._replica.admission import Admission
 
 if TYPE_CHECKING:
     import aiohttp
 
-_CHARS_PER_TOKEN = 4
+_NEXT_IN_LINE = 16  # of the rows in an engine's queue, these may already be in prefill
 
 
 @dataclass(slots=True)
@@ -29,6 +30,8 @@ class Attempt:
     seen_steps: int = 0
     silent_s: float = 0.0
     finished_before: int = 0  # rows that the engine had finished when this one last moved
+    tokens_before: int = 0  # that the engine had written when this one last moved, or left its queue
+    prompt_chars: int | None = None
 
     @property
     def waits_on_engine(self) -> bool:
@@ -38,9 +41,9 @@ class Attempt:
     def unread_chars(self) -> int:
         if self.progress.steps:
             return 0
-        request = self.request
-        text_chars = len(request.prompt or "") + len(str(request.messages or ""))
-        return text_chars + _CHARS_PER_TOKEN * len(request.prompt_ids or ())
+        if self.prompt_chars is None:
+            self.prompt_chars = self.request.prompt_chars
+        return self.prompt_chars
 
 
 class Workload:
@@ -57,13 +60,14 @@ class Workload:
     ) -> None:
         self.held: list[Answer] = []
         self.delivered = 0
+        self.admission: Admission | None = None  # for an engine that queues
         self._engine = engine
         self._watchdog = watchdog
         self._deliver = deliver
         self._doubt = doubt
         self._fail = fail
         self._attempts: dict[int, Attempt] = {}
-        self._finished = self._seen_finished = self._most_in_flight = 0
+        self._finished = self._seen_finished = self._most_in_flight = self._most_sequences = 0
         self._downloads: aiohttp.ClientSession | None = None
 
     def submit(self, requests: Iterable[Request]) -> None:
@@ -84,9 +88,10 @@ class Workload:
                 attempt.task.cancel()
 
     def suspects(self) -> tuple[int, ...]:
-        """The rows that the engine has seen and not finished, the last admitted first."""
-        running = [row for row, attempt in reversed(self._attempts.items()) if attempt.reached_engine]
-        return (*running, *(answer.row for answer in self.held))
+        """The rows that the engine has seen and not finished: the last to run first, and its queue last."""
+        rows = [row for row, attempt in self._attempts.items() if attempt.reached_engine]
+        begun = self._engine.meter.running + _NEXT_IN_LINE if self.admission else len(rows)
+        return (*reversed(rows[:begun]), *(answer.row for answer in self.held), *rows[begun:])
 
     def waiting_rows(self) -> list[int]:
         return [row for row, attempt in self._attempts.items() if attempt.waits_on_engine]
@@ -97,18 +102,26 @@ class Workload:
     def observe(self, tick_s: float) -> tuple[bool, list[int]]:
         """Return whether any row has moved since the last call, and which are stuck while others move."""
         moved, self._seen_finished = self._finished > self._seen_finished, self._finished
-        stuck = []
+        stuck, tokens, attempts = [], self._engine.meter.tokens, self._attempts.values()
+        self._most_sequences = max(self._most_sequences, sum(each.request.sequences for each in attempts))
+        if self.admission:
+            self.admission.observe(tick_s, preparing=sum(not each.reached_engine for each in attempts))
         for row, attempt in self._attempts.items():
             if attempt.progress.steps > attempt.seen_steps or not attempt.waits_on_engine:
                 moved |= attempt.progress.steps > attempt.seen_steps
                 self._watchdog.row_progress(attempt.silent_s)
                 attempt.seen_steps, attempt.silent_s = attempt.progress.steps, 0.0
-                attempt.finished_before = self._finished
+                attempt.finished_before, attempt.tokens_before = self._finished, tokens
                 continue
             attempt.silent_s += tick_s
-            if self._watchdog.row_is_stuck(
+            overtaken_by = self._finished - attempt.finished_before
+            if not attempt.progress.steps and overtaken_by <= self._most_in_flight:
+                attempt.tokens_before = tokens
+            elif self._watchdog.row_is_stuck(
                 attempt.silent_s,
-                overtaken_by=self._finished - attempt.finished_before,
+                overtaken_by=overtaken_by,
+                unseen_tokens=attempt.progress.unseen_tokens,
+                tokens_each=(tokens - attempt.tokens_before) / self._most_sequences,
                 in_flight=self._most_in_flight,
                 unread_chars=self._unread_chars(attempt),
             ):
@@ -131,7 +144,7 @@ class Workload:
             if request.images:
                 request = await self._with_images(request)
             attempt.reached_engine = True
-            outcome = await self._engine.answer(request, attempt.progress)
+            outcome = await (self.admission or self._engine).answer(request, attempt.progress)
             self._finished += 1
             self._watchdog.row_progress(attempt.silent_s)  # all there is to learn from, without streaming
         except RowError as error:

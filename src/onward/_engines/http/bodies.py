@@ -37,8 +37,6 @@ def generation_body(request: Request, model: str, *, chat: bool) -> Body:
         "max_tokens": sampling.max_tokens,
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
-        "stream": True,
-        "stream_options": {"include_usage": True},
     }
     body |= {"messages": messages_of(request)} if chat else {"prompt": prompt_of(request)}
     body |= asked_for(sampling, _OPTIONAL)

@@ -1,20 +1,24 @@
 """An engine behind HTTP: a URL, a user's command, or a server that Onward has a recipe for."""
 
 import asyncio
-import contextlib
+import dataclasses
 import time
 from collections.abc import Mapping
+from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
 from onward._engines.http.connection import Connection, RowWire
+from onward._engines.http.counters import Counters, cache_block_tokens
 from onward._engines.http.dialect import Listing, Wire
 from onward._engines.http.refusals import MissingTemplateError, NoRoomError, RetryableError
 from onward._engines.http.scores import score_ids
+from onward._engines.http.streaming import Streaming
 from onward._engines.http.target import Target
-from onward._engines.http.transport import CONNECT_LIMIT_S
-from onward._engines.http.vitals import ranks_by_title, read_counters, read_listing
+from onward._engines.http.transport import CONNECT_LIMIT_S, LOOPBACK_HOSTS
+from onward._engines.http.vitals import ranks_by_title, read_listing
 from onward._engines.interface import EngineDownError, Meter, Progress
+from onward._engines.samples import joined, some_samples, together
 from onward._records.engine_messages import Ready
 from onward._records.errors import NoChatTemplateError
 from onward._records.requests import Request, Sampling
@@ -25,6 +29,7 @@ _FIRST_CONTACT_S = 5.0  # a URL that is wrong should be reported at once
 _OUTAGE_S = 30.0  # for each of the tries that a URL gets to come back
 _POLL_INTERVAL_S = 0.1
 _COUNTER_INTERVAL_S = 1.0
+_BATCHING_OWNERS = ("vllm", "sglang", "lmdeploy")  # as they list their models
 
 
 class HttpEngine:
@@ -37,18 +42,28 @@ class HttpEngine:
         self._patience_s = (settings.engine.start_timeout_s or _OUTAGE_S) if after_fault else _FIRST_CONTACT_S
         self._connection = Connection(target.url, target.key)
         self._listing = Listing()
+        self._counters = Counters(target.metrics, self.meter) if target.metrics else None
+        self._streaming = Streaming(target.stream_interval, self._counters)
         self._counting: asyncio.Task[None] | None = None
 
     async def connect(self) -> Ready:
-        self._listing = read_listing(await self._first_answer(), self._model)
+        target, self._listing = self._target, read_listing(await self._first_answer(), self._model)
+        if self._counters:
+            block_tokens = cache_block_tokens(await self._read_counters(self._counters))
+            self._listing = dataclasses.replace(self._listing, cache_block_tokens=block_tokens)
+            self._counting = asyncio.create_task(self._count(self._counters))
         await asyncio.to_thread(self._dialect.meet, self._listing)
-        if self._target.counters:
-            self._counting = asyncio.create_task(self._count())
-        return Ready(self._target.description, self._target.concurrency)
+        # A server on another machine may have other users.
+        is_ours = urlsplit(target.url).hostname in LOOPBACK_HOSTS
+        queues = target.queues or (is_ours and self._listing.owner in _BATCHING_OWNERS)
+        return Ready(target.description, target.concurrency, queues)
 
     async def answer(self, request: Request, progress: Progress) -> Outcome:
+        wire = RowWire(self._connection, progress, self.meter, self._streaming)
         try:
-            return await self._answer(request, RowWire(self._connection, progress, self.meter))
+            if request.row < 0 and self._counters:
+                return await self._probe(request, wire, self._counters)
+            return await self._answer(request, wire)
         except RowError as error:
             return error.outcome
         except MissingTemplateError:
@@ -82,23 +97,31 @@ class HttpEngine:
                     raise EngineDownError(f"{self._target.url} does not answer ({problem})") from None
             await asyncio.sleep(_POLL_INTERVAL_S)
 
-    async def _count(self) -> None:
-        highest = 0.0
+    async def _count(self, counters: Counters) -> None:
         while True:
-            with contextlib.suppress(RetryableError):  # to the watchdog, no answer is no progress
-                metrics = await self._connection.get("/metrics", CONNECT_LIMIT_S)
-                now = read_counters(metrics, self._target.counters)
-                self.meter.steps += now > highest
-                highest = max(highest, now)
             await asyncio.sleep(_COUNTER_INTERVAL_S)
+            await self._read_counters(counters)
+
+    async def _read_counters(self, counters: Counters) -> bytes:
+        try:
+            metrics = await self._connection.get("/metrics", CONNECT_LIMIT_S)
+        except RetryableError:  # to the watchdog, no answer is no progress
+            return b""
+        counters.read(metrics)
+        return metrics
+
+    async def _probe(self, request: Request, wire: Wire, counters: Counters) -> Outcome:
+        counters.discount(request.sampling.max_tokens)
+        outcome = await self._answer(request, wire)
+        if not counters.show_tokens:  # so that the first rows already know
+            await self._read_counters(counters)
+        return outcome
 
     async def _answer(self, request: Request, wire: Wire) -> Outcome:
         if objection := self._dialect.objection(request):
             raise RowError(ErrorCode.REJECTED, objection)
         if request.continuation_ids:
-            return await score_ids(
-                request, lambda ids, first: self._dialect.rate_ids(request, ids, first, wire)
-            )
+            return await score_ids(request, self._dialect, wire)
         if request.continuations:
             return await self._dialect.score(request, wire)
         outcome = await self._generate(_within(request, self._listing.context_tokens), wire)
@@ -109,22 +132,12 @@ class HttpEngine:
     async def _generate(self, request: Request, wire: Wire) -> Outcome:
         wanted = request.sampling.n
         if wanted > 1 and not self._dialect.samples_together(request):
-            return await self._generate_apart(request, wire)
+            apart = (self._generate_once(some_samples(request, index, 1), wire) for index in range(wanted))
+            return joined(await together(apart))
         parts = [await self._generate_once(request, wire)]
         while (have := sum(len(part.choices) for part in parts)) < wanted:  # Ollama and others ignore `n`
-            parts.append(await self._generate_once(_choices(request, have, wanted - have), wire))
-        return _joined(parts)
-
-    async def _generate_apart(self, request: Request, wire: Wire) -> Outcome:
-        calls = [
-            asyncio.create_task(self._generate_once(_choices(request, index, 1), wire))
-            for index in range(request.sampling.n)
-        ]
-        try:
-            return _joined(await asyncio.gather(*calls))
-        finally:
-            for call in calls:
-                call.cancel()
+            parts.append(await self._generate_once(some_samples(request, have, wanted - have), wire))
+        return joined(parts) if len(parts) > 1 else parts[0]
 
     async def _generate_once(self, request: Request, wire: Wire) -> Outcome:
         try:
@@ -141,14 +154,3 @@ def _within(request: Request, tokens: int | None) -> Request:
         return request
     fewer = replace(sampling, max_tokens=tokens, min_tokens=min(tokens, sampling.min_tokens))
     return replace(request, sampling=fewer)
-
-
-def _choices(request: Request, first: int, count: int) -> Request:
-    sampling = request.sampling
-    seed = None if sampling.seed is None else sampling.seed + first
-    return replace(request, sampling=replace(sampling, n=count, seed=seed))
-
-
-def _joined(parts: list[Outcome]) -> Outcome:
-    choices = tuple(choice for part in parts for choice in part.choices)
-    return replace(parts[0], choices=choices, completion_tokens=sum(part.completion_tokens for part in parts))

@@ -1,6 +1,7 @@
 """HTTP to one server, with retries."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -13,6 +14,7 @@ from onward._engines.http.events import EventReader
 from onward._engines.http.loopback import loopback_transport
 from onward._engines.http.refusals import RetryableError, refusal
 from onward._engines.http.replies import Reply
+from onward._engines.http.streaming import Streaming
 from onward._engines.http.throttle import Throttle, wait_before_retry_s
 from onward._engines.http.transport import BrokenError, Response, UnreachableError, read_all
 from onward._engines.http.web import WebTransport
@@ -23,6 +25,7 @@ from onward._records.results import Outcome
 T = TypeVar("T")
 Reader = Callable[[Response], Awaitable[T]]
 
+_STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 _TRIES = 5
 _RATE_LIMITED_TRIES = 10
 
@@ -88,6 +91,7 @@ class RowWire:
     connection: Connection
     progress: Progress
     meter: Meter
+    streaming: Streaming
 
     async def ask(self, route: str, body: Body, *, is_work: bool = True) -> bytes:
         data = await self.connection.post(route, body, self.progress, read_all)
@@ -96,13 +100,23 @@ class RowWire:
 
     async def generate(self, route: str, body: Body, request: Request, *, stop_here: bool = False) -> Outcome:
         async def read(response: Response) -> Outcome:
-            return await _read(response, Reply(request, self.progress, self.meter, stop_here=stop_here))
+            reply = Reply(request, self.progress, self.meter, stop_here=stop_here)
+            try:
+                return await _read(response, reply)
+            finally:
+                reply.close()
 
-        return await self.connection.post(route, body, self.progress, read)
+        if streamed := stop_here or self.streaming.is_wanted(request):
+            body = body | _STREAMED
+        self.progress.unseen_tokens = self.streaming.unseen_tokens(request, streamed=streamed)
+        began_at = time.monotonic()
+        outcome = await self.connection.post(route, body, self.progress, read)
+        self.streaming.answered(time.monotonic() - began_at)
+        return outcome
 
 
 async def _read(response: Response, reply: Reply) -> Outcome:
-    if response.headers.get("content-type", "").lower().startswith("application/json"):  # it ignored `stream`
+    if response.headers.get("content-type", "").lower().startswith("application/json"):
         reply.add(await read_all(response))
         return reply.outcome()
     events = EventReader()
@@ -110,6 +124,7 @@ async def _read(response: Response, reply: Reply) -> Outcome:
         chunk = await response.read_some()
         for data in events.feed(chunk) if chunk else events.finish():
             if data.strip() == b"[DONE]":
+                response.only_the_end_is_left()
                 return reply.outcome()
             if data.strip():
                 reply.add(data)

@@ -1,5 +1,6 @@
 """The seam between the one client and the many ways in which servers spell the same request."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -11,10 +12,18 @@ Body = dict[str, Any]
 
 @dataclass(frozen=True)
 class Listing:
-    """What a server says of itself under /v1/models."""
+    """What a server says of itself under /v1/models and /metrics."""
 
     owner: str | None = None
     context_tokens: int | None = None
+    cache_block_tokens: int | None = None
+
+
+class Rated(NamedTuple):
+    """A text whose tokens are to be rated from `first` on, which is at least 1."""
+
+    tokens: tuple[int, ...]
+    first: int
 
 
 class Rating(NamedTuple):
@@ -50,7 +59,7 @@ class Dialect(Protocol):
 
     async def score(self, request: Request, wire: Wire) -> Outcome: ...
 
-    async def rate_ids(self, request: Request, tokens: list[int], first: int, wire: Wire) -> list[Rating]:
-        """One rating for each token from `first` on, which is at least 1."""
+    async def rate_texts(self, request: Request, texts: Sequence[Rated], wire: Wire) -> list[list[Rating]]:
+        """They all begin alike."""
 
     async def prompt_logprobs(self, request: Request, wire: Wire) -> tuple[float | None, ...]: ...

@@ -6,6 +6,7 @@ Such a server shares our cores, and aiohttp would spend more on a short row than
 import asyncio
 import re
 import time
+from collections import deque
 from collections.abc import Mapping
 from http import HTTPStatus
 from typing import cast
@@ -40,7 +41,7 @@ class _Pool:
         self._headers = "".join(
             f"{name}: {value}\r\n" for name, value in {"Host": url.netloc, **headers}.items()
         )
-        self._idle: list[_Line] = []  # the last used last
+        self._idle: deque[_Line] = deque()  # the last used may not have had the end of its reply yet
 
     async def send(self, route: str, data: bytes) -> Response:
         line = self._reused() or await self._connect()
@@ -58,7 +59,7 @@ class _Pool:
 
     def _reused(self) -> "_Line | None":
         while self._idle:
-            if (line := self._idle.pop()).is_fresh():
+            if (line := self._idle.popleft()).is_fresh():
                 return line
             line.hang_up()
         return None
@@ -77,20 +78,20 @@ class _Pool:
 class _Line(asyncio.Protocol):
     """One connection, and the response that is on it. The parser calls the `on_` methods."""
 
-    def __init__(self, idle: "list[_Line]") -> None:
+    def __init__(self, idle: "deque[_Line]") -> None:
         self.status = 0
         self.headers: Mapping[str, str] = {}
         self._idle, self._loop = idle, asyncio.get_running_loop()
         self._fields: dict[str, str] = {}
         self._body: list[bytes] = []
         self._news: asyncio.Future[None] | None = None
-        self._whole, self._reusable, self._lost = True, False, False
+        self._whole, self._ending, self._reusable, self._lost = True, False, False, False
         self._idle_since_s = 0.0
         self.on_body = self._body.append
         self._parser = httptools.HttpResponseParser(self)
 
     async def ask(self, request: bytes) -> None:
-        self.status, self._whole = 0, False
+        self.status, self._whole, self._ending = 0, False, False
         self._body.clear()
         self._transport.write(request)
         while not self.status:
@@ -103,15 +104,19 @@ class _Line(asyncio.Protocol):
         self._body.clear()
         return data
 
+    def only_the_end_is_left(self) -> None:
+        self._ending = True
+
     def release(self) -> None:
-        if self._whole and self._reusable:
+        if (self._whole or self._ending) and self._reusable:
             self._idle_since_s = time.monotonic()
             self._idle.append(self)
         else:
             self.hang_up()
 
     def is_fresh(self) -> bool:
-        return not self._transport.is_closing() and time.monotonic() - self._idle_since_s < IDLE_CONNECTION_S
+        idle_s = time.monotonic() - self._idle_since_s
+        return self._whole and not self._transport.is_closing() and idle_s < IDLE_CONNECTION_S
 
     def hang_up(self) -> None:
         self._transport.abort()

@@ -1,7 +1,9 @@
 """The dialect for a server that Onward has no recipe for: OpenAI's, with vLLM's names for the rest."""
 
+from collections.abc import Sequence
+
 from onward._engines.http.bodies import asked_for, generation_body, prompt_of
-from onward._engines.http.dialect import Listing, Rating, Wire
+from onward._engines.http.dialect import Listing, Rated, Rating, Wire
 from onward._engines.http.refusals import MissingTemplateError, RetryableError
 from onward._engines.http.scores import echo_body, read_echo, read_score
 from onward._records.errors import NoChatTemplateError
@@ -63,11 +65,14 @@ class PlainDialect:
             scores.append(score)
         return Outcome(scores=tuple(scores), prompt_tokens=context_tokens)
 
-    async def rate_ids(self, request: Request, tokens: list[int], first: int, wire: Wire) -> list[Rating]:
-        ratings = read_echo(await wire.ask("/completions", echo_body(tokens, self._model)))
-        if len(ratings) != len(tokens):
-            raise RetryableError(f"it rated {len(ratings)} tokens of {len(tokens)}")
-        return ratings[first:]
+    async def rate_texts(self, request: Request, texts: Sequence[Rated], wire: Wire) -> list[list[Rating]]:
+        rated = []
+        for tokens, first in texts:
+            ratings = read_echo(await wire.ask("/completions", echo_body(tokens, self._model)))
+            if len(ratings) != len(tokens):
+                raise RetryableError(f"it rated {len(ratings)} tokens of {len(tokens)}")
+            rated.append(ratings[first:])
+        return rated
 
     async def prompt_logprobs(self, request: Request, wire: Wire) -> tuple[float | None, ...]:
         data = await wire.ask("/completions", echo_body(prompt_of(request), self._model))

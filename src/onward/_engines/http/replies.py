@@ -25,7 +25,7 @@ class _Draft:
 
     def __init__(self, request: Request, *, stop_here: bool) -> None:
         self.token_ids: list[int] = []
-        self.cut = False
+        self.begun = self.cut = False
         self._request = request
         self._finder = StopFinder(request.sampling.stop) if stop_here else None
         self._pieces: list[str] = []
@@ -131,7 +131,10 @@ class Reply:
         self._drafts: dict[int, _Draft] = {}
         self._usage = Usage()
         self._prompt_ids: list[int] | None = None
-        self._seen_tokens = 0
+        self._seen_tokens = self._begun = 0
+
+    def close(self) -> None:
+        self._meter.streaming -= self._begun
 
     def add(self, data: bytes) -> None:
         chunk = parse_chunk(data)
@@ -139,6 +142,10 @@ class Reply:
             if (draft := self._drafts.get(piece.index)) is None:
                 draft = self._drafts[piece.index] = _Draft(self._request, stop_here=self._stop_here)
             if tokens := draft.add(piece):
+                if not draft.begun:
+                    draft.begun = True
+                    self._begun += 1
+                    self._meter.streaming += 1
                 self._seen_tokens += tokens
                 self._progress.steps += 1
                 self._meter.generated += tokens

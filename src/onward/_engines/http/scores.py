@@ -1,9 +1,9 @@
 """The scores of continuations, from the log-probabilities of a prompt's tokens."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 
 from onward._engines.http.chunks import Logprobs, finite, parse_chunk
-from onward._engines.http.dialect import Body, Rating
+from onward._engines.http.dialect import Body, Dialect, Rated, Rating, Wire
 from onward._records.errors import OnwardError
 from onward._records.requests import Request
 from onward._records.results import Outcome, Score
@@ -25,18 +25,17 @@ def total(ratings: Sequence[Rating]) -> Score:
     return Score(logprob, len(ratings), all(rating.is_best for rating in ratings))
 
 
-async def score_ids(
-    request: Request, rate_ids: Callable[[list[int], int], Awaitable[list[Rating]]]
-) -> Outcome:
-    """One call for each continuation. The first also rates the prompt, if that is wanted."""
-    prompt, scores, echo = list(request.prompt_ids or ()), [], None
-    for continuation in request.continuation_ids:
-        first = 1 if request.prompt_logprobs and echo is None else len(prompt)
-        ratings = await rate_ids([*prompt, *continuation], first)
-        scores.append(total(ratings[len(prompt) - first :]))
-        if request.prompt_logprobs and echo is None:
-            echo = (None, *(rating.logprob for rating in ratings[: len(prompt) - first]))
-    return Outcome(scores=tuple(scores), prompt_tokens=len(prompt), prompt_logprobs=echo)
+async def score_ids(request: Request, dialect: Dialect, wire: Wire) -> Outcome:
+    """The first continuation's text also rates the prompt, if that is wanted."""
+    prompt, echo = request.prompt_ids or (), None
+    texts = [Rated((*prompt, *continuation), len(prompt)) for continuation in request.continuation_ids]
+    if request.prompt_logprobs:
+        texts[0] = Rated(texts[0].tokens, 1)
+    ratings = await dialect.rate_texts(request, texts, wire)
+    if request.prompt_logprobs:
+        echo = (None, *(rating.logprob for rating in ratings[0][: len(prompt) - 1]))
+        ratings[0] = ratings[0][len(prompt) - 1 :]
+    return Outcome(scores=tuple(map(total, ratings)), prompt_tokens=len(prompt), prompt_logprobs=echo)
 
 
 def echo_body(prompt: str | Sequence[int], model: str) -> Body:

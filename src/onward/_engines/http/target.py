@@ -7,12 +7,13 @@ import socket
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+from onward._engines.http.counters import MetricNames
 from onward._engines.http.dialect import Dialect
 from onward._engines.http.plain import PlainDialect
 from onward._engines.interface import Command
 from onward._records.settings import Settings
 
-OWN_SERVER_CONCURRENCY = 256  # what vLLM batches by default
+OWN_SERVER_CONCURRENCY = 256  # what vLLM batches on most GPUs
 _URL_CONCURRENCY = 32  # polite to a server that others share
 _SHELL_SYNTAX = re.compile(r"[|&;<>()$`*?~\n]|^\s*(\w+=|(exec|cd|source|\.)\s)")
 
@@ -25,7 +26,9 @@ class Target:
     description: str
     concurrency: int
     command: Command | None = None
-    counters: tuple[str, ...] = ()  # those under /metrics that rise while it works
+    queues: bool = False  # `concurrency` is only a first guess at its batch
+    metrics: MetricNames | None = None
+    stream_interval: int | None = None  # tokens between its events, if it has such a setting
     rank_title: str | None = None  # a pattern for the titles of its ranks' processes
     ranks: int = 1
     reports_prefill: bool = False

@@ -23,6 +23,9 @@ class Response(Protocol):
     async def read_some(self) -> bytes:
         """Empty at the body's end."""
 
+    def only_the_end_is_left(self) -> None:
+        """The answer is whole, so the connection may be kept although its body has yet to close."""
+
     def release(self) -> None:
         """Hangs up if the reply is unfinished, which tells the server to stop working on it."""
 

@@ -1,4 +1,4 @@
-"""What a server shows of itself: its model, its counters, and the titles of its processes."""
+"""What a server shows of itself: its model, and the titles of its processes."""
 
 import json
 import re
@@ -15,13 +15,6 @@ def read_listing(data: bytes, model: str) -> Listing:
     except (ValueError, LookupError, TypeError, AttributeError, StopIteration, RecursionError):
         return Listing()
     return Listing(str(owner), context if type(context) is int and context > 0 else None)
-
-
-def read_counters(metrics: bytes, names: tuple[str, ...]) -> float:
-    """The sum of these Prometheus counters, over all their labels."""
-    wanted = "|".join(map(re.escape, names)).encode()
-    values = re.findall(rb"^(?:%s)(?:\{.*\})? +(\d+(?:\.\d*)?(?:[eE][+-]?\d+)?)" % wanted, metrics, re.M)
-    return sum(map(float, values))
 
 
 def ranks_by_title(titles: Mapping[int, str], pattern: str, count: int) -> list[int] | None:

@@ -67,6 +67,9 @@ class _Reply:
         except _ERRORS as error:
             raise BrokenError(type(error).__name__) from None
 
+    def only_the_end_is_left(self) -> None:
+        pass  # aiohttp keeps only a connection whose body has been read
+
     def release(self) -> None:
         self._reply.release()
 

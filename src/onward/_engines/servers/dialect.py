@@ -3,15 +3,15 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from itertools import takewhile
 from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
 from onward._engines.http.bodies import asked_for, generation_body
-from onward._engines.http.dialect import Body, Listing, Rating, Wire
+from onward._engines.http.dialect import Body, Listing, Rated, Rating, Wire
 from onward._engines.http.refusals import RetryableError
 from onward._engines.http.scores import total
+from onward._engines.servers.endings import common_length, tokenize_endings
 from onward._engines.servers.recipe import SERVED_NAME, TOOL_PARSER, Recipe, served_name
 from onward._records.requests import Request
 from onward._records.results import Choice, ErrorCode, Outcome, RowError
@@ -55,6 +55,10 @@ class ServerDialect(ABC):
         """Those from `first` on, which is at least 1."""
         raise RowError(ErrorCode.REJECTED, f"{self.recipe.title} cannot score")
 
+    async def rate_all(self, request: Request, texts: Sequence[Rated], wire: Wire) -> list[list[Rating]]:
+        """In turn, so that the server's prefix cache can help."""
+        return [await self.rate(request, list(tokens), first, wire) for tokens, first in texts]
+
     def meet(self, listing: Listing) -> None:
         _ = self.recipe.traits  # read now, off the event loop
 
@@ -93,26 +97,30 @@ class ServerDialect(ABC):
 
     async def score(self, request: Request, wire: Wire) -> Outcome:
         """Prompt and continuation are tokenised as one text, and split where it departs from the prompt."""
+        prompt = None
         if chat := self.is_chat(request):
             prompt, text = await self.render(request, wire)
-            alone = await self.tokenize(text, wire, add_special=False)
         else:
             text = request.prompt or ""
-            prompt = alone = await self._encode(text.rstrip(), wire)
-        scores, context = [], prompt
-        for continuation in request.continuations:  # in turn, so that the server's prefix cache can help
-            joined = text + continuation
-            whole = await (
-                self.tokenize(joined, wire, add_special=False) if chat else self._encode(joined, wire)
-            )
-            shared = _common_length(alone, whole)
+
+        async def encode(part: str) -> list[int]:
+            return await (self.tokenize(part, wire, add_special=False) if chat else self._encode(part, wire))
+
+        stem = text if chat else text.rstrip()
+        endings = [text[len(stem) :] + continuation for continuation in request.continuations]
+        alone, wholes = await tokenize_endings(stem, endings, encode, self.recipe.traits.separator)
+        prompt, texts = alone if prompt is None else prompt, []
+        for whole in wholes:
+            shared = common_length(alone, whole)
             context = prompt[: len(prompt) - len(alone) + shared] or await self._start_of_text(wire)
-            scores.append(total(await self.rate_ids(request, context + whole[shared:], len(context), wire)))
-        return Outcome(scores=tuple(scores), prompt_tokens=len(context))
+            texts.append(Rated((*context, *whole[shared:]), len(context)))
+        scores = map(total, await self.rate_texts(request, texts, wire))
+        return Outcome(scores=tuple(scores), prompt_tokens=texts[-1].first)
 
     async def prompt_logprobs(self, request: Request, wire: Wire) -> tuple[float | None, ...]:
-        tokens = list((await self.tokenized(request, wire)).prompt_ids or ())
-        return (None, *(rating.logprob for rating in await self.rate_ids(request, tokens, 1, wire)))
+        tokens = (await self.tokenized(request, wire)).prompt_ids or ()
+        (ratings,) = await self.rate_texts(request, [Rated(tokens, 1)], wire)
+        return (None, *(rating.logprob for rating in ratings))
 
     async def tokenized(self, request: Request, wire: Wire) -> Request:
         if request.prompt_ids is not None:
@@ -133,11 +141,13 @@ class ServerDialect(ABC):
             "repetition_penalty": sampling.repetition_penalty,
         }
 
-    async def rate_ids(self, request: Request, tokens: list[int], first: int, wire: Wire) -> list[Rating]:
-        ratings = await self.rate(request, tokens, first, wire) if len(tokens) > first else []
-        if len(ratings) != max(0, len(tokens) - first):
-            raise RetryableError(f"it rated {len(ratings)} tokens of {len(tokens) - first}")
-        return ratings
+    async def rate_texts(self, request: Request, texts: Sequence[Rated], wire: Wire) -> list[list[Rating]]:
+        asked = [text for text in dict.fromkeys(texts) if len(text.tokens) > text.first]
+        rated = dict(zip(asked, await self.rate_all(request, asked, wire), strict=True))
+        for (tokens, first), ratings in rated.items():
+            if len(ratings) != len(tokens) - first:
+                raise RetryableError(f"it rated {len(ratings)} tokens of {len(tokens) - first}")
+        return [rated.get(text, []) for text in texts]
 
     async def _encode(self, text: str, wire: Wire) -> list[int]:
         return await self.tokenize(text, wire, add_special=not self.has_own_bos(text))
@@ -198,7 +208,3 @@ def field_of(data: bytes, *path: str | int) -> Any:
 def _with_stop_named(choice: Choice, named: dict[int, str]) -> Choice:
     reason = choice.stop_reason
     return replace(choice, stop_reason=named.get(reason, reason)) if isinstance(reason, int) else choice
-
-
-def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))

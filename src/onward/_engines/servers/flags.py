@@ -21,6 +21,11 @@ class Flags:
         values = [word.partition("=")[2] or after for word, after in pairs if _name(word) in names]
         return values[-1] if values else None
 
+    def number(self, *names: str) -> int | None:
+        """None for anything but digits, which is for the server to judge."""
+        value = self.value(*names) or ""
+        return int(value) if value.isdecimal() else None
+
     def without(self, name: str) -> "Flags":
         """Leave out a flag that takes one value."""
         pairs = zip(self.words, ["", *self.words], strict=False)

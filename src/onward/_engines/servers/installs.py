@@ -32,7 +32,7 @@ print(json.dumps(found))
 # argument gets the key from the environment, so that it never shows in the list of processes.
 _RUN_SERVER = (
     "import sys; sys.path[:] = filter(None, sys.path); import os, runpy; flag = sys.argv.pop(1); "
-    "sys.argv += [flag, os.environ.pop('ONWARD_ENGINE_KEY')] if flag else []; "
+    "sys.argv += [flag, os.environ.pop('ONWARD_ENGINE_KEY')] if flag else []\n{prelude}\n"
     "runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
 )
 KEY_VARIABLE = "ONWARD_ENGINE_KEY"
@@ -44,8 +44,9 @@ class Package:
     folder: Path
     version: str
 
-    def running(self, module: str, *, key_flag: str = "") -> list[str]:
-        return [self.python, "-c", _RUN_SERVER, key_flag, module]
+    def running(self, module: str, *, key_flag: str = "", prelude: str = "") -> list[str]:
+        """`prelude` is Python that runs first, in a release as old as 3.8."""
+        return [self.python, "-c", _RUN_SERVER.format(prelude=prelude), key_flag, module]
 
     def knows(self, flag: str, *patterns: str) -> bool:
         """Whether these source files mention a flag. Asking with --help would import torch."""

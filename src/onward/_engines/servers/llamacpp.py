@@ -7,6 +7,7 @@ from typing import ClassVar
 from msgspec.structs import replace
 
 from onward._engines.http.bodies import messages_of, without
+from onward._engines.http.counters import MetricNames
 from onward._engines.http.dialect import Body, Wire
 from onward._engines.servers import gguf
 from onward._engines.servers.dialect import CHAT_ROUTE, COMPLETIONS_ROUTE, ServerDialect, field_of
@@ -31,7 +32,7 @@ _NEWER_SWITCHES = ("--offline", "--no-webui", "--jinja", "--no-context-shift", "
 
 class LlamacppRecipe(Recipe):
     title = "llama.cpp"
-    counters = ("llamacpp:n_decode_total",)
+    metrics = MetricNames(work=("llamacpp:n_decode_total",))
     adapter_form = "a GGUF file"
     key_variable = "LLAMA_API_KEY"
     reports_prefill = True

@@ -8,6 +8,7 @@ from typing import ClassVar
 from msgspec.structs import replace
 
 from onward._engines.http.bodies import data_url, without
+from onward._engines.http.counters import MetricNames
 from onward._engines.http.dialect import Body, Listing, Rating, Wire
 from onward._engines.http.scores import rate
 from onward._engines.servers.dialect import CHAT_ROUTE, ServerDialect, field_of
@@ -25,7 +26,12 @@ _CLI = ("cli/utils.py", "cli/serve.py")
 
 class LmdeployRecipe(Recipe):
     title = "LMDeploy"
-    counters = ("lmdeploy:generation_tokens_total", "lmdeploy:prompt_tokens_total")
+    metrics = MetricNames(
+        work=("lmdeploy:generation_tokens_total", "lmdeploy:prompt_tokens_total"),
+        generated="lmdeploy:generation_tokens_total",
+        running="lmdeploy:num_requests_running",
+    )
+    batch_flag = "--max-batch-size"
     dtypes = ("auto", "bfloat16", "float16")
     # Of the memory that the weights leave free, and all for the cache, so the steps are longer than vLLM's.
     memory_share = MemoryShare(flag="--cache-max-entry-count", usual=0.8, step=0.2, lowest=0.1, highest=0.9)
@@ -138,10 +144,10 @@ class LmdeployDialect(ServerDialect):
         # It drops a stop string of several tokens, and for any other stops at each token that contains it.
         matched_here = replace(request.sampling, stop_token_ids=())
         reading = replace(request, sampling=matched_here, token_ids=True)
-        outcome = await wire.generate(CHAT_ROUTE, body, reading, stop_here=True)
+        outcome = await wire.generate(CHAT_ROUTE, body, reading, stop_here=bool(matched_here.stop))
         if not outcome.prompt_tokens:  # the count comes last, and we hung up before it
-            counting = without(body, "min_new_tokens", "response_format") | {"max_tokens": 1, "stream": False}
-            counted = await wire.ask(CHAT_ROUTE, without(counting, "stream_options", "tool_choice"))
+            counting = without(body, "min_new_tokens", "response_format") | {"max_tokens": 1}
+            counted = await wire.ask(CHAT_ROUTE, without(counting, "tool_choice"))
             outcome = replace(outcome, prompt_tokens=field_of(counted, "usage", "prompt_tokens"))
         choices = tuple(self._tidied(choice, request) for choice in outcome.choices)
         return replace(outcome, choices=choices, prompt_ids=outcome.prompt_ids if request.token_ids else None)

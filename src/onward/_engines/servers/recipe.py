@@ -9,6 +9,8 @@ from typing import ClassVar
 
 from msgspec.structs import replace
 
+from onward._engines.http.counters import MetricNames
+from onward._engines.http.streaming import INTERVAL_TOKENS
 from onward._engines.http.target import OWN_SERVER_CONCURRENCY
 from onward._engines.model_files import inspect_adapter
 from onward._engines.servers.flags import Flags, MemoryShare
@@ -23,6 +25,7 @@ HOST = "127.0.0.1"
 SERVED_NAME = "model"  # a path or hub name may hold a colon or a comma, which servers read as syntax
 TOOLS = "tools"  # a feature
 TOOL_PARSER = "--tool-call-parser"
+STREAM_INTERVAL = "--stream-interval"
 
 
 @dataclass(frozen=True)
@@ -40,9 +43,10 @@ def served_name(adapter: str | None) -> str:
 
 class Recipe(ABC):
     title: ClassVar[str]
-    counters: ClassVar[tuple[str, ...]]  # those under /metrics that rise during a request
+    metrics: ClassVar[MetricNames]
     reserved: ClassVar[Mapping[str, str | None]]  # flags that Onward sets, and its own option for each
     dtypes: ClassVar[tuple[str, ...]] = ("auto", "bfloat16", "float16", "float32")
+    batch_flag: ClassVar[str | None] = None  # for the most sequences that it runs at once; the rest queue
     memory_share: ClassVar[MemoryShare | None] = None
     tool_parsers: ClassVar[Mapping[str, str]] = {}  # by the style of the chat template
     adapter_form: ClassVar[str] = "a PEFT folder or hub name"
@@ -102,7 +106,19 @@ class Recipe(ABC):
 
     @property
     def concurrency(self) -> int:
-        return OWN_SERVER_CONCURRENCY
+        """A first guess at its batch. Its cache may hold fewer than a high limit would allow."""
+        limit = (self.batch_flag and self.flags.number(self.batch_flag)) or OWN_SERVER_CONCURRENCY
+        return min(limit, OWN_SERVER_CONCURRENCY)
+
+    @property
+    def has_stream_interval(self) -> bool:
+        return False
+
+    @property
+    def stream_interval(self) -> int | None:
+        """Parsers of tool calls lose arguments when an event holds many tokens."""
+        usable = self.has_stream_interval and not self.tool_parser
+        return self.flags.number(STREAM_INTERVAL) or (INTERVAL_TOKENS if usable else None)
 
     @property
     def tool_parser(self) -> str | None:

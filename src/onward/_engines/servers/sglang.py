@@ -1,14 +1,24 @@
 """SGLang."""
 
+import functools
 from collections.abc import Mapping
 from typing import ClassVar
 
 from onward._engines.http.bodies import messages_of
+from onward._engines.http.counters import MetricNames
 from onward._engines.http.dialect import Body, Rating, Wire
 from onward._engines.http.scores import rate
 from onward._engines.servers.dialect import CHAT_ROUTE, COMPLETIONS_ROUTE, ServerDialect, field_of
 from onward._engines.servers.flags import MemoryShare
-from onward._engines.servers.recipe import HOST, SERVED_NAME, TOOL_PARSER, Recipe, Site, served_name
+from onward._engines.servers.recipe import (
+    HOST,
+    SERVED_NAME,
+    STREAM_INTERVAL,
+    TOOL_PARSER,
+    Recipe,
+    Site,
+    served_name,
+)
 from onward._records.remedies import Remedy
 from onward._records.requests import Request
 from onward._records.results import Outcome
@@ -19,7 +29,11 @@ _NO_GRAPHS = ["--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"]
 
 class SglangRecipe(Recipe):
     title = "SGLang"
-    counters = ("sglang:realtime_tokens_total", "sglang:generation_tokens_total")
+    metrics = MetricNames(
+        work=("sglang:realtime_tokens_total", "sglang:generation_tokens_total"),
+        running="sglang:num_running_reqs",
+    )
+    batch_flag = "--max-running-requests"
     rank_title = r"sglang::scheduler\S*"
     # It works its own share out from the GPU's size, mostly a little above this.
     memory_share = MemoryShare(flag="--mem-fraction-static", usual=0.83, step=0.1, lowest=0.4, highest=0.93)
@@ -52,8 +66,13 @@ class SglangRecipe(Recipe):
         argv += self.unless_given("--context-length", self.engine.max_model_len)
         argv += self.unless_given("--log-level-http", "warning")  # or each poll and each row is a line
         argv += self.unless_given(TOOL_PARSER, self.tool_parser)
+        argv += self.unless_given(STREAM_INTERVAL, self.stream_interval)
         adapters = [f"{name}={path}" for name, path in site.adapters.items()]
         return argv + (["--lora-paths", *adapters] if adapters else [])
+
+    @functools.cached_property
+    def has_stream_interval(self) -> bool:
+        return self.package.knows(STREAM_INTERVAL, *_ARGUMENTS)
 
     def switch(self, remedy: Remedy) -> list[str]:
         if remedy is Remedy.EAGER:  # each spelling is a fatal error in the releases that have the other

@@ -36,6 +36,12 @@ class Traits:
     special_tokens: Mapping[str, int] = field(default_factory=dict)
 
     @property
+    def separator(self) -> tuple[str, int] | None:
+        """A special token that keeps two texts apart, as text and as id."""
+        token = self.special_tokens.get(self.eos or "")
+        return (self.eos, token) if self.eos and token is not None else None
+
+    @property
     def tool_style(self) -> str | None:
         signs = _TOOL_STYLES.items()
         return next((style for style, sign in signs if re.search(sign, self.template or "", re.S)), None)

@@ -1,20 +1,31 @@
 """vLLM."""
 
 import asyncio
-from collections.abc import Mapping
+import functools
+import re
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from msgspec.structs import replace
 
 from onward._engines.http.bodies import messages_of, user_turn
-from onward._engines.http.dialect import Body, Rating, Wire
+from onward._engines.http.counters import MetricNames
+from onward._engines.http.dialect import Body, Listing, Rated, Rating, Wire
 from onward._engines.http.refusals import RetryableError
-from onward._engines.http.scores import rate
 from onward._engines.model_files import adapter_folder
 from onward._engines.servers.dialect import CHAT_ROUTE, COMPLETIONS_ROUTE, ServerDialect, field_of
 from onward._engines.servers.flags import MemoryShare
-from onward._engines.servers.recipe import HOST, SERVED_NAME, TOOL_PARSER, Recipe, Site, served_name
+from onward._engines.servers.recipe import (
+    HOST,
+    SERVED_NAME,
+    STREAM_INTERVAL,
+    TOOL_PARSER,
+    Recipe,
+    Site,
+    served_name,
+)
 from onward._engines.servers.traits import adapter_rank
+from onward._engines.servers.vllm_scores import Scorer
 from onward._records.errors import OnwardError
 from onward._records.remedies import Remedy
 from onward._records.requests import Request
@@ -22,15 +33,34 @@ from onward._records.results import ErrorCode, Outcome, RowError
 
 _RAW_IMAGES = "raw-images"  # a feature; rows that bring their own chat template need it too
 _SERVER_FLAGS = "entrypoints/*/cli_args.py"
+_ENGINE_FLAGS = "engine/arg_utils.py"
+_COMPLETION_FIELDS = ("entrypoints/openai/protocol.py", "entrypoints/openai/completion/protocol.py")
 _FRONT_ENDS = "--api-server-count"
 _RANK_LIMITS = (16, 32, 64, 128, 256, 320, 512)  # the values that --max-lora-rank takes, from its default up
 _ADAPTERS_PER_BATCH = 8  # each costs GPU memory; rows are grouped by adapter anyway
 _SWITCHES = {Remedy.EAGER: "--enforce-eager", Remedy.NO_CUSTOM_ALL_REDUCE: "--disable-custom-all-reduce"}
 
+# vLLM gives a server smaller batches than its offline class, for latency's sake. Flags would have to repeat
+# its table of GPUs, and would skip its corrections for the model. So it is asked for the offline class's.
+_PICKS_LIMITS_BY_USE = re.compile(r"def create_engine_config\(\s*self,\s*usage_context\b.*LLM_CLASS", re.S)
+_OFFLINE_LIMITS = """
+from vllm.engine.arg_utils import EngineArgs
+from vllm.usage.usage_lib import UsageContext
+create = EngineArgs.create_engine_config
+def as_offline(self, usage_context=None, *more, **named):
+    return create(self, UsageContext.LLM_CLASS, *more, **named)
+EngineArgs.create_engine_config = as_offline
+"""
+
 
 class VllmRecipe(Recipe):
     title = "vLLM"
-    counters = ("vllm:generation_tokens_total", "vllm:prompt_tokens_total")
+    metrics = MetricNames(
+        work=("vllm:generation_tokens_total", "vllm:prompt_tokens_total"),
+        generated="vllm:generation_tokens_total",
+        running="vllm:num_requests_running",
+    )
+    batch_flag = "--max-num-seqs"
     key_variable = "VLLM_API_KEY"
     rank_title = r"VLLM::Worker\S*"
     memory_share = MemoryShare(flag="--gpu-memory-utilization", usual=0.9, step=0.1, lowest=0.3, highest=0.95)
@@ -54,15 +84,21 @@ class VllmRecipe(Recipe):
 
     def command(self, site: Site) -> list[str]:
         package = self.package
+        prelude = _OFFLINE_LIMITS if _PICKS_LIMITS_BY_USE.search(package.source(_ENGINE_FLAGS)) else ""
         if (package.folder / "entrypoints/cli/main.py").exists():
-            argv = [*package.running("vllm.entrypoints.cli.main"), "serve", site.model]
+            argv = [*package.running("vllm.entrypoints.cli.main", prelude=prelude), "serve", site.model]
         else:
-            argv = [*package.running("vllm.entrypoints.openai.api_server"), "--model", site.model]
+            argv = [
+                *package.running("vllm.entrypoints.openai.api_server", prelude=prelude),
+                "--model",
+                site.model,
+            ]
         argv += ["--host", HOST, "--port", str(site.port), "--served-model-name", SERVED_NAME]
         argv += ["--tensor-parallel-size", str(self.engine.tp), "--dtype", self.task.dtype]
         argv += self.unless_given("--max-model-len", self.engine.max_model_len)
         argv += self.unless_given("--uvicorn-log-level", "warning")  # or each poll and each row is a line
-        if package.knows("--override-generation-config", "engine/arg_utils.py"):
+        argv += self.unless_given(STREAM_INTERVAL, self.stream_interval)
+        if package.knows("--override-generation-config", _ENGINE_FLAGS):
             argv += self.unless_given("--generation-config", "vllm")  # its max_new_tokens would cap ours
         if self.adapters:
             argv += ["--enable-lora", *self.unless_given("--max-lora-rank", self._rank_limit())]
@@ -74,6 +110,10 @@ class VllmRecipe(Recipe):
         if parser := self.tool_parser:
             argv += ["--enable-auto-tool-choice", *self.unless_given(TOOL_PARSER, parser)]
         return argv + ["--trust-request-chat-template"] * self.trusts_templates()
+
+    @functools.cached_property
+    def has_stream_interval(self) -> bool:
+        return self.package.knows(STREAM_INTERVAL, _ENGINE_FLAGS)
 
     def variables(self) -> Mapping[str, str]:
         loading = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"} if self.adapters else {}
@@ -99,8 +139,8 @@ class VllmRecipe(Recipe):
         return _RAW_IMAGES in self.engine.features and self.package.knows(flag, _SERVER_FLAGS)
 
     def _rank_limit(self) -> int:
-        if (given := self.flags.value("--max-lora-rank") or "").isdigit():
-            return int(given)
+        if given := self.flags.number("--max-lora-rank"):
+            return given
         highest = max(adapter_rank(name) or 0 for name in self.adapters)
         return next((limit for limit in _RANK_LIMITS if limit >= highest), _RANK_LIMITS[-1])
 
@@ -122,12 +162,25 @@ class VllmDialect(ServerDialect):
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
         self._loading: dict[str, asyncio.Task[None]] = {}
+        self._scorer = Scorer()
+
+    def meet(self, listing: Listing) -> None:
+        super().meet(listing)
+        package, flags = self.recipe.package, self.recipe.flags
+        self._scorer = Scorer(
+            names_tokens=package.knows("logprob_token_ids", *_COMPLETION_FIELDS),
+            lists_tokens=package.knows("return_tokens_as_token_ids", *_COMPLETION_FIELDS)
+            and not flags.has("--max-logprobs"),
+            block_tokens=listing.cache_block_tokens,
+        )
 
     def samples_together(self, request: Request) -> bool:
         return request.sampling.temperature > 0  # it refuses to give a greedy answer twice
 
     async def complete(self, request: Request, wire: Wire) -> Outcome:
         await self._load(request.adapter, wire)
+        if request.top_logprobs:
+            await self._scorer.stop_naming_tokens()
         extra: Body = {
             "return_token_ids": request.token_ids,
             "return_tokens_as_token_ids": bool(request.top_logprobs),
@@ -146,19 +199,9 @@ class VllmDialect(ServerDialect):
         tokens = field_of(data, "tokens")
         return tokens, await self._detokenize(tokens, wire)
 
-    async def rate(self, request: Request, tokens: list[int], first: int, wire: Wire) -> list[Rating]:
+    async def rate_all(self, request: Request, texts: Sequence[Rated], wire: Wire) -> list[list[Rating]]:
         await self._load(request.adapter, wire)
-        body = {
-            "model": served_name(request.adapter),
-            "prompt": tokens,
-            "max_tokens": 1,
-            "prompt_logprobs": 1,
-        }
-        data = await wire.ask(COMPLETIONS_ROUTE, body | {"temperature": 0.0})
-        places = zip(tokens[first:], field_of(data, "choices", 0, "prompt_logprobs")[first:], strict=False)
-        return [
-            rate(top[str(token)]["logprob"], [t["logprob"] for t in top.values()]) for token, top in places
-        ]
+        return await self._scorer.rate(served_name(request.adapter), texts, wire)
 
     async def _detokenize(self, tokens: list[int], wire: Wire) -> str:
         data = await wire.ask("/detokenize", {"model": SERVED_NAME, "tokens": tokens}, is_work=False)
