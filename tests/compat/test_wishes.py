@@ -58,6 +58,26 @@ def test_keywords_become_the_flags_of_their_own_server(machine):
     assert granted.options.engine_arg == ["--trust-remote-code", "--eager-mode", "--backend=pytorch"]
 
 
+@pytest.mark.parametrize(
+    ("engine", "args", "concurrency"),
+    [
+        ("vllm", ["--max-num-seqs=600"], None),
+        ("sglang", ["--max-running-requests=600"], None),
+        ("lmdeploy", ["--max-batch-size=600"], None),
+        ("torch", [], 600),
+        ("http://localhost:1/v1", [], 600),
+    ],
+)
+def test_a_scripts_batch_limit_reaches_the_engine(machine, engine, args, concurrency):
+    machine(8, "vllm", "lmdeploy")
+    for asked in (
+        vllm_wishes("m", {"max_num_seqs": 600}),
+        lmdeploy_wishes("m", TurbomindEngineConfig(max_batch_size=600), None, False),
+    ):
+        options = wishes.grant(asked, {"engine": engine}).options
+        assert (options.engine_arg, options.concurrency, options.tp) == (args, concurrency, 1)
+
+
 def test_a_setting_that_changes_answers_is_never_left_out(machine):
     machine(0)
     with pytest.raises(UsageError, match="rope_theta=5 would change the answers"):

@@ -76,7 +76,7 @@ def doctor(
     ] = "auto",
     engine_python: engine_flags.EnginePython = None,
     engine_arg: engine_flags.EngineArg = None,
-    tp: engine_flags.Ranks = 1,
+    tp: engine_flags.Ranks = None,
     as_json: JsonOption = False,
 ) -> None:
     """Check the machine, the engine and the model.
@@ -104,7 +104,7 @@ def doctor(
         max_model_len=max_model_len,
     )
     findings = []
-    for finding in full_checks(Settings(task=task, engine=engine_of(options)), Path()):
+    for finding in full_checks(Settings(task=task, engine=engine_of(options)), Path(), chooses_tp=tp is None):
         findings.append(finding)
         if not as_json:
             _show(finding, finding_text, as_json=False)

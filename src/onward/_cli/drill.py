@@ -17,7 +17,7 @@ def drill(
     engine_command: engine_flags.EngineCommand = None,
     engine_python: engine_flags.EnginePython = None,
     engine_arg: engine_flags.EngineArg = None,
-    tp: Annotated[int | None, Option(metavar="N", help="[default: 1; 2 on the sim engine]")] = None,
+    tp: Annotated[int | None, Option(metavar="N", help="[default: as in run; 2 on the sim engine]")] = None,
     dtype: engine_flags.Dtype = "auto",
     concurrency: Annotated[int, Option(metavar="N")] = 16,
     stall_timeout: Annotated[

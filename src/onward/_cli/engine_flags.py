@@ -28,4 +28,6 @@ Replicas = Annotated[
 Ray = Annotated[
     str | None, Option(metavar="ADDRESS", help="Place replicas on Ray: HOST:PORT, auto or local.")
 ]
-Ranks = Annotated[int, Option(metavar="N", help="Ranks to split the model over.")]
+Ranks = Annotated[
+    int | None, Option(metavar="N", help="GPUs to split the model over. [default: the fewest that hold it]")
+]

@@ -60,7 +60,7 @@ def run(
     engine_python: engine_flags.EnginePython = None,
     engine_arg: engine_flags.EngineArg = None,
     engine_command: engine_flags.EngineCommand = None,
-    tp: engine_flags.Ranks = 1,
+    tp: engine_flags.Ranks = None,
     replicas: engine_flags.Replicas = None,
     ray: engine_flags.Ray = None,
     concurrency: Annotated[

@@ -11,6 +11,7 @@ from onward._doctor import devices, host
 from onward._doctor.findings import GPU_SERVERS, Finding, fine, problem, refusal
 from onward._doctor.hub import check_download, check_reachable, model_config
 from onward._doctor.quick import LOADS_MODEL, check_machine_and_files
+from onward._doctor.tensor_parallel import can_choose_tp, with_chosen_tp
 from onward._doctor.trials import Trials
 from onward._doctor.wheels import installed_wheels
 from onward._engines.preflight import resolve
@@ -22,7 +23,7 @@ from onward._records.settings import Settings
 _MOST_CPU_RANKS = 8  # each one imports torch, which takes 300 MB
 
 
-def full_checks(settings: Settings, folder: Path) -> Iterator[Finding]:
+def full_checks(settings: Settings, folder: Path, *, chooses_tp: bool = False) -> Iterator[Finding]:
     """Yields each finding when it is known. The model's name may be empty."""
     yield from host.check_limits()
     yield from host.check_disks(folder)
@@ -39,7 +40,7 @@ def full_checks(settings: Settings, folder: Path) -> Iterator[Finding]:
             settings = replace(settings, engine=replace(settings.engine, name=name))
             yield fine(f"The engine would be {name}: {reason}.")
         failed = False
-        for finding in _check_engine(settings, required=required):
+        for finding in _check_engine(settings, required=required, chooses_tp=chooses_tp):
             failed |= finding.fatal
             yield finding
         if settings.task.model and not failed:
@@ -48,14 +49,17 @@ def full_checks(settings: Settings, folder: Path) -> Iterator[Finding]:
         yield refusal(error)
 
 
-def _check_engine(settings: Settings, *, required: bool) -> Iterator[Finding]:
+def _check_engine(settings: Settings, *, required: bool, chooses_tp: bool) -> Iterator[Finding]:
     engine = settings.engine
     found, wheels = ask_nvml(), installed_wheels(engine.python)
     on_gpus = devices.runs_on_gpus(engine, found, wheels)
     if not on_gpus:
         yield _without_gpus(found, lacks_cuda=wheels.cuda is None and engine.name == "torch")
-    yield from check_machine_and_files(settings, found, wheels)
     gpus = devices.usable_gpus(engine, found) if found and on_gpus else []
+    if chooses_tp and can_choose_tp(engine):
+        settings, reason = with_chosen_tp(settings, gpus)
+        yield from [fine(reason)] if reason else []
+    yield from check_machine_and_files(settings, found, wheels)
     yield from check_download(settings, gpus)
     if engine.name == "llamacpp":
         yield fine(f"llama.cpp is at {recipe_for(settings).locate()}.")

@@ -59,14 +59,21 @@ def check_download(settings: Settings, gpus: Sequence[Gpu]) -> Iterator[Finding]
         return
     yield from check_split(settings, config)
     yield from check_context(settings, config)
-    if not (needed := _download_bytes(name)):
+    weights = weights_on_hub(name, config)
+    if not (needed := weights.stored_bytes):
         yield fine("The model is on the hub, which does not give its size.")
         return
     free = free_bytes(Path(HF_HUB_CACHE))
     text = f"The model is a download of {size(needed)}, and {HF_HUB_CACHE} has {size(free)} free."
     yield fine(text) if needed < free else problem("disk-full", text)
-    wide = needed if "float32" in (config.get("dtype"), config.get("torch_dtype")) else 0
-    yield from check_fit(settings, config, Weights(1, needed, floats=wide // 4, float_bytes=wide), gpus)
+    yield from check_fit(settings, config, weights, gpus)
+
+
+def weights_on_hub(name: str, config: Config) -> Weights:
+    """As far as the hub's listing shows them. They have no bytes if it does not."""
+    stored = _download_bytes(name)
+    wide = stored if "float32" in (config.get("dtype"), config.get("torch_dtype")) else 0
+    return Weights(1, stored, floats=wide // 4, float_bytes=wide)
 
 
 def _download_bytes(name: str) -> int:

@@ -14,7 +14,7 @@ from onward._records.settings import Settings
 
 Config = dict[str, Any]
 
-_USABLE_SHARE = 0.9  # of a GPU; the engines' own default, which leaves room for activations
+USABLE_SHARE = 0.9  # of a GPU; the engines' own default, which leaves room for activations
 _UNLOADED_SHARE = 0.2  # of a checkpoint, at most: draft heads and other parts that an engine may skip
 _MOST_RANKS = 64
 
@@ -27,9 +27,14 @@ class Shape:
     kv_heads: int
     vision_heads: int
     hidden: int
+    intermediate: int
     layers: int
     head_size: int
     plain_cache: bool  # every layer keeps keys and values for the whole context
+
+    def token_bytes(self, tp: int, width: int) -> int:
+        """Of the KV cache, on each rank."""
+        return 2 * self.layers * max(1, self.kv_heads // tp) * self.head_size * width
 
 
 def shape_of(config: Config) -> Shape:
@@ -44,6 +49,7 @@ def shape_of(config: Config) -> Shape:
         kv_heads=_number(text, "num_key_value_heads", "multi_query_group_num", "multi_query") or heads,
         vision_heads=_number(_part(config, "vision_config"), "num_attention_heads", "num_heads"),
         hidden=hidden,
+        intermediate=_number(text, "intermediate_size"),
         layers=_number(text, "num_hidden_layers", "n_layer"),
         head_size=_number(text, "head_dim") or hidden // max(heads, 1),
         plain_cache=not (windowed or mixed or text.get("kv_lora_rank")),
@@ -61,10 +67,10 @@ def check_split(settings: Settings, config: Config) -> Iterator[Finding]:
         except OnwardError as error:
             yield refusal(error, "heads-not-divisible")
             return
-    working = [str(ranks) for ranks in range(1, _MOST_RANKS + 1) if not _uneven(shape, ranks)]
-    if uneven := _uneven(shape, tp):
+    working = [str(ranks) for ranks in range(1, _MOST_RANKS + 1) if not uneven(shape, ranks)]
+    if parts := uneven(shape, tp):
         certain = shape.heads % tp != 0 and engine.name in GPU_SERVERS and has_usual_layout(engine)
-        text = f"--tp {tp} does not divide the model's {uneven}."
+        text = f"--tp {tp} does not divide the model's {parts}."
         yield problem("heads-not-divisible", text, f"Pass a --tp of {', '.join(working)}.", fatal=certain)
     else:
         yield fine(f"The model's {shape.heads} attention heads split over {tp} ranks.")
@@ -74,7 +80,7 @@ def check_split(settings: Settings, config: Config) -> Iterator[Finding]:
 
 
 def check_context(settings: Settings, config: Config) -> Iterator[Finding]:
-    asked, own = settings.engine.max_model_len, _context(config)
+    asked, own = settings.engine.max_model_len, context_of(config)
     if asked and own and asked > own:
         text = f"--max-model-len is {asked}, and the model has a context of {own} tokens."
         yield problem(None, text, f"Pass --max-model-len {own}.")
@@ -82,7 +88,7 @@ def check_context(settings: Settings, config: Config) -> Iterator[Finding]:
 
 def check_fit(settings: Settings, config: Config, weights: Weights, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     """Without GPUs, the model must fit the host's RAM."""
-    width = 4 if settings.task.dtype in ("float32", "fp32", "float") else 2
+    width = float_bytes(settings)
     needed = weights.loaded_bytes(width)
     if not gpus:
         text = (
@@ -95,12 +101,12 @@ def check_fit(settings: Settings, config: Config, weights: Weights, gpus: Sequen
     if not largest:
         return
     text = f"The weights take {size(needed / tp)} of each GPU's {size(largest)}."
-    if (room := largest * _USABLE_SHARE - needed / tp) > 0:
+    if (room := largest * USABLE_SHARE - needed / tp) > 0:
         yield fine(text)
         yield from _check_cache(settings, config, room, width)
         return
-    enough = (n for n in range(tp, _MOST_RANKS) if needed / n < largest * _USABLE_SHARE)
-    ranks = next((n for n in enough if not _uneven(shape_of(config), n)), None)
+    enough = (n for n in range(tp, _MOST_RANKS) if needed / n < largest * USABLE_SHARE)
+    ranks = next((n for n in enough if not uneven(shape_of(config), n)), None)
     certain = needed * (1 - _UNLOADED_SHARE) / tp > largest and has_usual_layout(settings.engine)
     fix = f"Pass --tp {ranks}, or use a quantised model." if ranks else "Use a smaller or quantised model."
     yield problem("gpu-oom", text, fix, fatal=certain and settings.engine.name != "llamacpp")
@@ -108,8 +114,8 @@ def check_fit(settings: Settings, config: Config, weights: Weights, gpus: Sequen
 
 def _check_cache(settings: Settings, config: Config, room_bytes: float, width: int) -> Iterator[Finding]:
     shape, engine = shape_of(config), settings.engine
-    token_bytes = 2 * shape.layers * max(1, shape.kv_heads // engine.tp) * shape.head_size * width
-    context = engine.max_model_len or _context(config)
+    token_bytes = shape.token_bytes(engine.tp, width)
+    context = engine.max_model_len or context_of(config)
     if not (token_bytes and context and shape.plain_cache):
         return
     tokens = int(room_bytes // token_bytes)
@@ -121,7 +127,11 @@ def _check_cache(settings: Settings, config: Config, room_bytes: float, width: i
         yield problem("kv-cache-too-small", text, fix)
 
 
-def _uneven(shape: Shape, ranks: int) -> str | None:
+def float_bytes(settings: Settings) -> int:
+    return 4 if settings.task.dtype in ("float32", "fp32", "float") else 2
+
+
+def uneven(shape: Shape, ranks: int) -> str | None:
     if shape.heads % ranks:
         return f"{shape.heads} attention heads"
     if shape.kv_heads % ranks and ranks % shape.kv_heads:  # with more ranks than these, each is copied
@@ -129,7 +139,7 @@ def _uneven(shape: Shape, ranks: int) -> str | None:
     return f"{shape.vision_heads} vision heads" if shape.vision_heads % ranks else None
 
 
-def _context(config: Config) -> int | None:
+def context_of(config: Config) -> int | None:
     try:
         return context_length(_part(config, "llm_config") or config)
     except (TypeError, AttributeError):  # sizes of the wrong type, which the engine will name

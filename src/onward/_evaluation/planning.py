@@ -31,7 +31,11 @@ def options_for(
     notes = []
     if needs.library:
         notes.append(f"Prompts for this {needs.library} config are built and cut by the Hugging Face class.")
-    ranks = {"tp": max(1, needs.gpus)} if "ray" in given else {}  # the GPUs here say nothing of a cluster
+    ranks: dict[str, int | None] = {}
+    if needs.gpus <= 1:  # OpenCompass's default, whatever the model's size
+        ranks["tp"] = None
+    elif "ray" in given:  # the GPUs here say nothing of a cluster
+        ranks["tp"] = needs.gpus
     given = {"adapter": needs.adapter, "replicas": None, **ranks, **given}  # OpenCompass takes every GPU too
     context = context_length(needs.architecture)
     longest = max((max(each.longest_row, each.longest_prompt) for each in recorded), default=0)

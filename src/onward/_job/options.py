@@ -60,7 +60,7 @@ class Options:
     engine_python: PathLike | None = None
     engine_arg: str | Sequence[str] | None = None
     engine_command: str | None = None
-    tp: int = 1
+    tp: int | None = None
     replicas: int | None = None
     ray: str | None = None
     concurrency: int | None = None
@@ -117,7 +117,7 @@ def engine_of(options: Options) -> EngineSettings:
         python=None if options.engine_python is None else os.fspath(options.engine_python),
         command=options.engine_command,
         args=tuple(word for arg in _several(options.engine_arg) for word in _flag_and_value(arg)),
-        tp=options.tp,
+        tp=options.tp or 1,
         replicas=options.replicas,
         more_urls=tuple(more_urls),
         ray=options.ray,

@@ -12,7 +12,7 @@ from onward._inputs.files import find_files
 from onward._inputs.formats import short_name
 from onward._inputs.prepare import Preparer
 from onward._job.options import Options, engine_of, task_of
-from onward._job.placement import cluster_has_gpus, place
+from onward._job.placement import choose_tp, cluster_has_gpus, place
 from onward._job.placement.interface import Placement
 from onward._job.source import FileSource, ObjectSource, Source, as_paths, as_rows
 from onward._journal.folder import JobFolder
@@ -67,13 +67,17 @@ def make_plan(rows: Any, options: Options) -> Plan:
     source.check(preparer)
     first_rows = (preparer.prepare(number, row).work for number, row in enumerate(source.head()))
     requests = [work for work in first_rows if isinstance(work, Request)]
+    settings, split = (resolved.settings, None) if options.tp else choose_tp(resolved.settings)
+    placement = place(settings.engine)
+    if split and placement.replicas > 1:
+        split += f" The GPUs hold {placement.replicas} such replicas."
     return Plan(
-        settings=fit(resolved.settings, requests) if requests else resolved.settings,
-        placement=place(resolved.settings.engine),
+        settings=fit(settings, requests) if requests else settings,
+        placement=placement,
         source=source,
         folder=folder,
         has_chat_template=resolved.has_chat_template,
-        notes=[resolved.choice] if resolved.choice else [],
+        notes=[note for note in (resolved.choice, split) if note],
         fresh=options.fresh,
         retry_failed=options.retry_failed,
     )

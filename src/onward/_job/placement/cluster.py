@@ -13,16 +13,20 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from onward._diagnosis.gpus import ask_nvml
+from onward._diagnosis.nvml import Gpu
 from onward._doctor.devices import asked_device
 from onward._doctor.findings import GPU_SERVERS
 from onward._doctor.wheels import installed_wheels
 from onward._job.placement.interface import Link
+from onward._records.deadline import within
 from onward._records.errors import OnwardError
 from onward._records.settings import EngineSettings, Settings
 
 _JOIN_WAIT_S = 60.0
 _KNOCK_WAIT_S = 5.0
 _POLL_INTERVAL_S = 2.0
+_SURVEY_WAIT_S = 30.0
 # Ray reads these as it is imported.
 _RAY_VARIABLES = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -37,6 +41,7 @@ _RAY_VARIABLES = {
 class Node:
     cpus: int
     gpus: int
+    id: str = ""
 
 
 class Cluster:
@@ -71,12 +76,37 @@ class Cluster:
     def _look(self) -> None:
         import ray
 
-        alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+        alive = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}  # type: ignore[no-untyped-call]
         self.free = ray.available_resources()
-        self.nodes = [Node(int(has.get("CPU", 0)), int(has.get("GPU", 0))) for has in alive]
+        self.nodes = [
+            Node(int(has.get("CPU", 0)), int(has.get("GPU", 0)), name) for name, has in alive.items()
+        ]
 
 
 join = cache(Cluster)
+
+
+def node_gpus(engine: EngineSettings) -> list[Gpu]:
+    """Those of the node that has most, as many as a replica may take. Empty if the node does not say."""
+    assert engine.ray is not None
+    nodes = join(engine.ray).nodes
+    node = max(nodes, key=lambda node: node.gpus, default=Node(0, 0))
+    most = min(node.gpus, sum(each.gpus for each in nodes) // (engine.replicas or 1))
+    if most < 2 or not _takes_gpus(engine, nodes):
+        return []
+    try:
+        return [gpu for gpu in within(_SURVEY_WAIT_S, lambda: _survey(node)) if not gpu.error][:most]
+    except Exception:  # of Ray; the replica's own start will meet the same, and name it
+        return []
+
+
+def _survey(node: Node) -> tuple[Gpu, ...]:
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    there = NodeAffinitySchedulingStrategy(node.id, soft=False)
+    found = ray.get(ray.remote(ask_nvml).options(num_cpus=0, scheduling_strategy=there).remote())
+    return found.gpus if found else ()
 
 
 class RayPlacement:

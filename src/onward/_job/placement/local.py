@@ -10,7 +10,8 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from onward._diagnosis import gpus
-from onward._doctor.devices import runs_on_gpus
+from onward._diagnosis.nvml import Gpu
+from onward._doctor.devices import runs_on_gpus, usable_gpus
 from onward._doctor.wheels import installed_wheels
 from onward._job.placement.link import LocalLink
 from onward._records.errors import UsageError
@@ -61,6 +62,15 @@ class LocalPlacement:
 
     def shortage(self) -> str:
         raise AssertionError("a local link has its host from the start")
+
+
+def local_gpus(engine: EngineSettings) -> list[Gpu]:
+    found = gpus.survey()
+    return (
+        usable_gpus(engine, found)
+        if found and runs_on_gpus(engine, found, installed_wheels(engine.python))
+        else []
+    )
 
 
 def _gpus_for(engine: EngineSettings) -> list[str]:

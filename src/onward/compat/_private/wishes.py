@@ -11,6 +11,7 @@ from typing import Any
 
 from onward._diagnosis.gpus import visible_gpus
 from onward._engines.servers.auto import sees_gpu
+from onward._engines.servers.catalog import SERVERS
 from onward._engines.servers.gguf import is_gguf
 from onward._engines.servers.installs import find_packages, find_python
 from onward._job.options import Options
@@ -37,7 +38,7 @@ class Wishes:
     tp: int = 1
     dtype: str = "auto"
     max_model_len: int | None = None
-    concurrency: int | None = None
+    batch_limit: int | None = None  # the most sequences that run at once
     trust_remote_code: bool = False
     # The rest are flags of the library's own server. Elsewhere, tuning is left out and meaning is refused.
     tuning: Mapping[str, Any] = field(default_factory=dict)
@@ -64,9 +65,8 @@ def options_from_environment() -> dict[str, Any]:
 def grant(wishes: Wishes, given: Mapping[str, Any]) -> Granted:
     """`given` holds keywords of `Options`, which win over the script's wishes."""
     # The original takes only the GPUs that the script asks for, and others may be in use.
-    options = Options(
-        model=wishes.model, **{"replicas": None if "://" in given.get("engine", "") else 1, **given}
-    )
+    replicas = None if "://" in given.get("engine", "") else 1
+    options = Options(model=wishes.model, **{"replicas": replicas, "tp": 1, **given})
     if options.engine == "auto" and not options.engine_command and _suits_library(wishes, options):
         options = dataclasses.replace(options, engine=wishes.library)
     engine = _FOREIGN if options.engine_command or "://" in str(options.engine) else str(options.engine)
@@ -82,6 +82,10 @@ def grant(wishes: Wishes, given: Mapping[str, Any]) -> Granted:
     left_out |= {**({} if is_own else wishes.tuning), **wishes.unusable}
     args = ["--trust-remote-code"] if wishes.trust_remote_code and engine in _PYTHON_ENGINES else []
     args += _flags({**wishes.tuning, **wishes.meaning}) if is_own else []
+    if wishes.batch_limit and (batch_flag := engine in SERVERS and SERVERS[engine][0].batch_flag):
+        args.append(f"{batch_flag}={wishes.batch_limit}")
+    elif wishes.batch_limit:
+        applied["concurrency"] = wishes.batch_limit
     options = dataclasses.replace(
         options,
         model=_at_revision(wishes, engine),
@@ -115,14 +119,12 @@ def _at_revision(wishes: Wishes, engine: str) -> str:
 
 def _general(wishes: Wishes) -> dict[str, Any]:
     """The wishes that are options of every engine, where they are not the default."""
-    defaults = Options(model=wishes.model)
-    names = ("tp", "dtype", "max_model_len", "concurrency")
+    defaults = Wishes(model=wishes.model, library=wishes.library)
+    names = ("tp", "dtype", "max_model_len")
     return {name: getattr(wishes, name) for name in names if getattr(wishes, name) != getattr(defaults, name)}
 
 
 def _applies(name: str, value: Any, engine: str) -> bool:
-    if name == "concurrency":
-        return True
     if name == "tp":  # a script for eight GPUs should still run on a laptop
         return engine in ("vllm", "lmdeploy", "sglang") or (
             engine in ("auto", "torch") and len(visible_gpus()) >= value

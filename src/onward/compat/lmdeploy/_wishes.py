@@ -50,7 +50,7 @@ def wishes_of(model: str, config: EngineConfig, vision: VisionConfig | None, tru
         tp=config.tp,
         dtype=config.dtype,
         max_model_len=config.session_len,
-        concurrency=config.max_batch_size,
+        batch_limit=config.max_batch_size,
         trust_remote_code=trust,
         tuning=tuning,
         meaning={name: changed[name] for name in _MEANING if name in changed},

@@ -61,7 +61,7 @@ def wishes_of(model: str, keywords: Mapping[str, Any]) -> Wishes:
         "tp": rest.pop("tensor_parallel_size", 1),
         "dtype": str(rest.pop("dtype", "auto")),
         "max_model_len": None if length in (-1, "auto") else length,
-        "concurrency": rest.pop("max_num_seqs", None),
+        "batch_limit": rest.pop("max_num_seqs", None),
         "trust_remote_code": bool(rest.pop("trust_remote_code", False)),
     }
     return Wishes(
