@@ -1,5 +1,6 @@
 """The part of lm-evaluation-harness that scores a multiple-choice task, on transformers or on vLLM."""
 
+import os
 import sys
 
 from errand import Errand
@@ -32,6 +33,7 @@ def main():
     with errand.at_work():
         answers = score(harness, rows)
     errand.report(answers)
+    os._exit(0)  # under the harness, vLLM can abort as the interpreter ends
 
 
 if __name__ == "__main__":  # vLLM spawns its workers

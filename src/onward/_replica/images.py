@@ -167,8 +167,10 @@ def _normalise(data: bytes) -> bytes:
         with PIL.Image.open(io.BytesIO(data), formats=formats) as picture:
             if picture.width * picture.height > MAX_IMAGE_PIXELS:
                 raise _Unusable(f"it is {picture.width}x{picture.height}, over {limit}")
+            if is_plain := picture.format == "JPEG" and _needs_no_change(picture):
+                picture.draft(None, (1, 1))  # every byte is still decoded, but to an eighth of the size
             picture.load()  # opening reads only the header, and succeeds on half a file
-            if _needs_no_change(picture):
+            if is_plain or _needs_no_change(picture):
                 return data
             flat = _to_rgb(PIL.ImageOps.exif_transpose(picture))
         flat.info.clear()  # a colour profile or a transparent colour would describe the old pixels

@@ -36,6 +36,10 @@ _SERVER_FLAGS = "entrypoints/*/cli_args.py"
 _ENGINE_FLAGS = "engine/arg_utils.py"
 _COMPLETION_FIELDS = ("entrypoints/openai/protocol.py", "entrypoints/openai/completion/protocol.py")
 _FRONT_ENDS = "--api-server-count"
+_IMAGE_CACHE = "--mm-processor-cache-gb"
+_IMAGE_CACHE_GIB = 1  # of RAM, in two processes; its default is 4, but rows that share an image run together
+# Preparing an image fills fresh tensors of tens of megabytes, and with small pages most of that is page faults.
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 _RANK_LIMITS = (16, 32, 64, 128, 256, 320, 512)  # the values that --max-lora-rank takes, from its default up
 _ADAPTERS_PER_BATCH = 8  # each costs GPU memory; rows are grouped by adapter anyway
 _SWITCHES = {Remedy.EAGER: "--enforce-eager", Remedy.NO_CUSTOM_ALL_REDUCE: "--disable-custom-all-reduce"}
@@ -100,6 +104,8 @@ class VllmRecipe(Recipe):
         argv += self.unless_given(STREAM_INTERVAL, self.stream_interval)
         if package.knows("--override-generation-config", _ENGINE_FLAGS):
             argv += self.unless_given("--generation-config", "vllm")  # its max_new_tokens would cap ours
+        if self.traits.may_see and package.knows(_IMAGE_CACHE, _ENGINE_FLAGS):
+            argv += self.unless_given(_IMAGE_CACHE, _IMAGE_CACHE_GIB)
         if self.adapters:
             argv += ["--enable-lora", *self.unless_given("--max-lora-rank", self._rank_limit())]
             # One slot is spare: on the CPU, vLLM 0.32 gives rows without an adapter the one in the last slot.
@@ -117,7 +123,8 @@ class VllmRecipe(Recipe):
 
     def variables(self) -> Mapping[str, str]:
         loading = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"} if self.adapters else {}
-        return {"VLLM_HOST_IP": HOST, "VLLM_MAX_STOP_STRINGS": "1024", **loading}
+        pages = _HUGE_PAGES if self.traits.may_see else {}
+        return {"VLLM_HOST_IP": HOST, "VLLM_MAX_STOP_STRINGS": "1024", **loading, **pages}
 
     def switch(self, remedy: Remedy) -> list[str]:
         useless = remedy is Remedy.NO_CUSTOM_ALL_REDUCE and self.engine.tp == 1
