@@ -1,15 +1,16 @@
 """An OpenAI server that costs as little as it can, so that its clients are what is measured."""
 
-import asyncio
 import contextlib
 import json
 import multiprocessing
 import re
+import select
 import socket
 import time
 
 WORDS = ("It", " is", " a", " river.")
 _USAGE = {"prompt_tokens": 12, "completion_tokens": len(WORDS), "total_tokens": 12 + len(WORDS)}
+_READ_BYTES = 1 << 14
 _LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
 _WANTS_STREAM = re.compile(rb'"stream": *true')
 
@@ -39,33 +40,41 @@ _STREAMED_ANSWER = _streamed()
 _MODELS = _whole(data=[{"id": "instant"}])
 
 
-class _Connection(asyncio.Protocol):
-    def __init__(self, span):
-        self._span, self._unread = span, b""
-
-    def connection_made(self, transport):
-        self._transport = transport
-
-    def data_received(self, data):
-        self._unread += data
-        head, whole, body = self._unread.partition(b"\r\n\r\n")
-        length = _LENGTH.search(head)
-        if not whole or (length and len(body) < int(length[1])):
-            return
-        self._unread = b""
-        if length:
-            self._span[1] = time.monotonic()
-            self._span[0] = self._span[0] or self._span[1]
-            self._transport.write(_STREAMED_ANSWER if _WANTS_STREAM.search(body) else _ANSWER)
-        else:
-            self._transport.write(_MODELS)
-        if b"connection: close" in head.lower():
-            self._transport.close()
+def _reply(request, span):
+    """None until the request is whole."""
+    head, whole, body = request.partition(b"\r\n\r\n")
+    length = _LENGTH.search(head)
+    if not whole or (length and len(body) < int(length[1])):
+        return None
+    if not length:
+        return _MODELS
+    span[1] = now = time.monotonic()
+    span[0] = span[0] or now
+    return _STREAMED_ANSWER if _WANTS_STREAM.search(body) else _ANSWER
 
 
-async def _serve(listener, span):
-    loop = asyncio.get_running_loop()
-    await (await loop.create_server(lambda: _Connection(span), sock=listener, backlog=4096)).serve_forever()
+def _serve(listener, span):
+    """Without asyncio, which would take a third of a core from the clients."""
+    ready, clients, unread = select.epoll(), {}, {}
+    ready.register(listener, select.EPOLLIN)
+    while True:
+        for fd, _ in ready.poll():
+            if (client := clients.get(fd)) is None:
+                client = listener.accept()[0]
+                clients[client.fileno()] = client
+                ready.register(client, select.EPOLLIN)
+                continue
+            with contextlib.suppress(ConnectionError):
+                if data := client.recv(_READ_BYTES):
+                    request = unread.pop(fd, b"") + data
+                    if (reply := _reply(request, span)) is None:
+                        unread[fd] = request
+                        continue
+                    client.sendall(reply)
+                    if b"connection: close" not in request.lower():
+                        continue
+            unread.pop(fd, None)
+            clients.pop(fd).close()
 
 
 class InstantServer:
@@ -82,8 +91,8 @@ class InstantServer:
 def instant_server():
     forking = multiprocessing.get_context("fork")
     span = forking.RawArray("d", 2)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        process = forking.Process(target=lambda: asyncio.run(_serve(listener, span)), daemon=True)
+    with socket.create_server(("127.0.0.1", 0), backlog=4096) as listener:
+        process = forking.Process(target=_serve, args=(listener, span), daemon=True)
         process.start()
         try:
             yield InstantServer(f"http://127.0.0.1:{listener.getsockname()[1]}/v1", span)

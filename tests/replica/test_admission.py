@@ -9,6 +9,7 @@ from onward._policy.window import Window
 from onward._records.requests import Request, Sampling
 from onward._records.results import Choice, ErrorCode, Outcome, RowError
 from onward._replica.admission import Admission
+from onward._replica.prefetch import Prefetch
 
 
 class CountingEngine:
@@ -69,6 +70,40 @@ def test_rows_that_fail_give_their_places_back(n):
     engine, outcomes = admit([-3] * 20 + [3], window=2, n=n)
     assert [isinstance(outcome, RowError) for outcome in outcomes] == [True] * 20 + [False]
     assert engine.holds == 0
+
+
+def test_a_quick_url_gets_spare_rows_but_never_more_at_once():
+    engine, rooms = CountingEngine(), []
+    prefetch = Prefetch(engine, concurrency=4)
+
+    async def tick(finishing):
+        rows = [Request(row=row, prompt="3", sampling=Sampling(seed=0)) for row in range(finishing)]
+        await asyncio.gather(*(prefetch.answer(request, Progress()) for request in rows))
+        prefetch.observe(0.25, preparing=0)
+        rooms.append(prefetch.room.rows)
+
+    async def ticks():
+        for finishing in (3, 100, 5, 0):
+            await tick(finishing)
+
+    asyncio.run(ticks())
+    assert (rooms, engine.most_held) == ([4, 16, 8, 4], 4)
+
+
+def test_a_burst_reaches_an_idle_engine_a_few_rows_at_a_time():
+    async def scene():
+        engine, held = CountingEngine(), []
+        admission = Admission(engine, Window(200, most=200))
+        rows = [Request(row=row, prompt=str(10**9), sampling=Sampling(seed=0)) for row in range(300)]
+        tasks = [asyncio.create_task(admission.answer(request, Progress())) for request in rows]
+        while engine.holds < 200:
+            await asyncio.sleep(0)
+            held.append(engine.holds)
+        for task in tasks:
+            task.cancel()
+        return sorted(set(held) - {0})
+
+    assert asyncio.run(asyncio.wait_for(scene(), 30)) == [32, 64, 96, 128, 160, 192, 200]
 
 
 def test_a_row_that_waits_here_is_resting_and_may_be_cancelled():

@@ -13,6 +13,7 @@ import re
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -23,7 +24,7 @@ from vllm.v1.kv_cache_interface import FullAttentionSpec
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, LogprobsLists, LogprobsTensors, ModelRunnerOutput
 
 _FIRST_WORD, _WORDS = 1000, 29_000  # ordinary tokens in any vocabulary
-_MIXER = 7919
+_MIXER, _PRIME = 7919, 1_000_003  # without the prime, every answer ends up repeating one token
 _BEST_LOGPROB = -0.5
 _LENGTH_SPREAD = 0.1  # between the samples of one prompt
 
@@ -43,7 +44,7 @@ class Card:
 
 
 def _best(state):
-    return _FIRST_WORD + state * _MIXER % _WORDS
+    return _FIRST_WORD + state * _MIXER % _PRIME % _WORDS
 
 
 def _logprob(state, token):
@@ -180,5 +181,5 @@ class StandinGpu(Executor):
 
     def _report(self):
         if self._card.report:
-            with open(self._card.report, "w") as file:  # noqa: PTH123
-                json.dump(self._totals, file)
+            (draft := Path(f"{self._card.report}.new")).write_text(json.dumps(self._totals))
+            draft.replace(self._card.report)  # the engine may be killed at any moment

@@ -58,7 +58,7 @@ class Vouched(Struct, frozen=True, tag=True):
 
 
 class Room(Struct, frozen=True, tag=True):
-    """What has been learned of an engine that queues. Sent when it changes, unless --concurrency is set."""
+    """What has been learned of a server. Sent when it changes, unless --concurrency is set."""
 
     batch: int  # rows that it runs at once
     rows: int  # that the replica should have on hand

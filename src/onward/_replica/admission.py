@@ -10,6 +10,11 @@ from onward._records.replica_messages import Room
 from onward._records.requests import Request
 from onward._records.results import Outcome
 
+# A front end takes all the requests that it has through each stage in turn. Given hundreds at once, it passes
+# none to an idle GPU for half a second. This pace is about as fast as it can take them.
+_RAMP_SEQUENCES = 32
+_RAMP_STEP_S = 0.03
+
 
 class Admission:
     def __init__(self, engine: Engine, window: Window) -> None:
@@ -18,6 +23,8 @@ class Admission:
         self._queue = SampleQueue()
         self._turns: dict[Part, asyncio.Future[None]] = {}
         self._seen_finished = self._rows = self._sequences = 0
+        self._ramp = _RAMP_SEQUENCES
+        self._ramping: asyncio.TimerHandle | None = None
 
     @property
     def room(self) -> Room:
@@ -64,9 +71,17 @@ class Admission:
             self._admit()
 
     def _admit(self) -> None:
-        while part := self._queue.take(self._window.size):
+        if not self._turns:
+            self._ramp = _RAMP_SEQUENCES
+        while part := self._queue.take(min(self._ramp, self._window.size)):
             if not (turn := self._turns[part]).cancelled():
                 turn.set_result(None)
+        if self._ramp <= self._queue.sent < self._window.size and not self._ramping:
+            self._ramping = asyncio.get_running_loop().call_later(_RAMP_STEP_S, self._ramp_up)
+
+    def _ramp_up(self) -> None:
+        self._ramp, self._ramping = self._ramp + _RAMP_SEQUENCES, None
+        self._admit()
 
 
 def _in_engine(parts: list[Part]) -> bool:

@@ -24,6 +24,7 @@ from onward._replica.admission import Admission
 from onward._replica.evidence import Evidence, take_evidence
 from onward._replica.log import EngineLog
 from onward._replica.post_mortem import with_cause, with_odd_rank
+from onward._replica.prefetch import Prefetch
 from onward._replica.prober import Baseline, CorruptError, Prober
 from onward._replica.processes import ProcessTree
 from onward._replica.sentry import Sentry
@@ -125,6 +126,8 @@ class Life:
             learned, most = self._learned, min(MOST_SEQUENCES, linux.most_open_files() - _OTHER_FILES)
             learned.window = learned.window or Window(ready.concurrency, max(1, most))
             self._workload.admission = Admission(self._engine, learned.window)
+        elif engine.is_url and not engine.concurrency:
+            self._workload.admission = Prefetch(self._engine, ready.concurrency)
         self._uplink.send(replace(ready, description=self._uplink.redact(ready.description), queues=queues))
         self._report_room()
         if engine.probes:
@@ -184,9 +187,9 @@ class Life:
         return fault
 
     def _report_room(self) -> None:
-        if (admission := self._workload.admission) and admission.room != self._room:
-            self._room = admission.room
-            self._uplink.send(self._room)
+        if (room := self._workload.room) and room != self._room:
+            self._room = room
+            self._uplink.send(room)
 
     def _report(self, *, last: bool = False) -> None:
         tokens = self._engine.meter.tokens

@@ -10,10 +10,11 @@ from msgspec.structs import replace
 from onward._engines.interface import Engine, Progress
 from onward._policy.soundness import looks_corrupt
 from onward._policy.watchdog import Watchdog
-from onward._records.replica_messages import Answer
+from onward._records.replica_messages import Answer, Room
 from onward._records.requests import Request
 from onward._records.results import Outcome, RowError
 from onward._replica.admission import Admission
+from onward._replica.prefetch import Prefetch
 
 if TYPE_CHECKING:
     import aiohttp
@@ -60,7 +61,7 @@ class Workload:
     ) -> None:
         self.held: list[Answer] = []
         self.delivered = 0
-        self.admission: Admission | None = None  # for an engine that queues
+        self.admission: Admission | Prefetch | None = None  # for a server, without --concurrency
         self._engine = engine
         self._watchdog = watchdog
         self._deliver = deliver
@@ -69,6 +70,12 @@ class Workload:
         self._attempts: dict[int, Attempt] = {}
         self._finished = self._seen_finished = self._most_in_flight = self._most_sequences = 0
         self._downloads: aiohttp.ClientSession | None = None
+
+    @property
+    def room(self) -> Room | None:
+        """Held answers have left the engine. Their probe is in its queue, which must not drain meanwhile."""
+        room = self.admission.room if self.admission else None
+        return room and replace(room, rows=room.rows + len(self.held))
 
     def submit(self, requests: Iterable[Request]) -> None:
         for request in requests:

@@ -4,10 +4,12 @@ import base64
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from msgspec.structs import asdict
+
 from onward._engines.http.dialect import Body
 from onward._records.requests import Image, Message, Request, Sampling
 
-_NEUTRAL = Sampling()
+_NEUTRAL = asdict(Sampling())
 # Hosted APIs refuse fields that they do not know, so these go only when asked for. vLLM spells them so.
 _OPTIONAL = (
     "n",
@@ -26,7 +28,7 @@ _OPTIONAL = (
 
 def asked_for(sampling: Sampling, names: Iterable[str]) -> Body:
     """Those of these fields that are not at their neutral values."""
-    return {name: value for name in names if (value := getattr(sampling, name)) != getattr(_NEUTRAL, name)}
+    return {name: value for name in names if (value := getattr(sampling, name)) != _NEUTRAL[name]}
 
 
 def generation_body(request: Request, model: str, *, chat: bool) -> Body:

@@ -131,13 +131,15 @@ class HttpEngine:
 
     async def _generate(self, request: Request, wire: Wire) -> Outcome:
         wanted = request.sampling.n
-        if wanted > 1 and not self._dialect.samples_together(request):
+        if wanted == 1:
+            return await self._generate_once(request, wire)
+        if not self._dialect.samples_together(request):
             apart = (self._generate_once(some_samples(request, index, 1), wire) for index in range(wanted))
             return joined(await together(apart))
         parts = [await self._generate_once(request, wire)]
         while (have := sum(len(part.choices) for part in parts)) < wanted:  # Ollama and others ignore `n`
             parts.append(await self._generate_once(some_samples(request, have, wanted - have), wire))
-        return joined(parts) if len(parts) > 1 else parts[0]
+        return joined(parts)
 
     async def _generate_once(self, request: Request, wire: Wire) -> Outcome:
         try:

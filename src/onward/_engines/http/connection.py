@@ -53,7 +53,7 @@ class Connection:
         while True:
             progress.resting = True
             try:
-                async with self._throttle.turn():
+                async with self._throttle:
                     progress.resting = False
                     return await self._post_once(route, data, read)
             except RetryableError as error:
@@ -86,7 +86,7 @@ class Connection:
             raise RetryableError(f"the connection broke ({error})") from None
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class RowWire:
     connection: Connection
     progress: Progress

@@ -25,6 +25,7 @@ from onward._engines.http.transport import (
 )
 
 _PLAIN_URL = re.compile(r"http://[\w.:\[\]]+:\d{1,5}(/[\w./-]*)?", re.ASCII)
+_READ_BYTES = 1 << 18
 
 
 def loopback_transport(url: str, headers: Mapping[str, str]) -> Transport | None:
@@ -42,6 +43,7 @@ class _Pool:
             f"{name}: {value}\r\n" for name, value in {"Host": url.netloc, **headers}.items()
         )
         self._idle: deque[_Line] = deque()  # the last used may not have had the end of its reply yet
+        self._buffer = memoryview(bytearray(_READ_BYTES))  # shared, since each read is parsed at once
 
     async def send(self, route: str, data: bytes) -> Response:
         line = self._reused() or await self._connect()
@@ -67,7 +69,7 @@ class _Pool:
     async def _connect(self) -> "_Line":
         loop, host, port = asyncio.get_running_loop(), self._url.hostname or "", self._url.port or 0
         try:
-            connecting = loop.create_connection(lambda: _Line(self._idle), host, port)
+            connecting = loop.create_connection(lambda: _Line(self._idle, self._buffer), host, port)
             return (await asyncio.wait_for(connecting, CONNECT_LIMIT_S))[1]
         except asyncio.TimeoutError:
             raise BrokenError("no connection in time") from None
@@ -75,13 +77,13 @@ class _Pool:
             raise UnreachableError(error.strerror or str(error)) from None
 
 
-class _Line(asyncio.Protocol):
+class _Line(asyncio.BufferedProtocol):
     """One connection, and the response that is on it. The parser calls the `on_` methods."""
 
-    def __init__(self, idle: "deque[_Line]") -> None:
+    def __init__(self, idle: "deque[_Line]", buffer: memoryview) -> None:
         self.status = 0
         self.headers: Mapping[str, str] = {}
-        self._idle, self._loop = idle, asyncio.get_running_loop()
+        self._idle, self._buffer, self._loop = idle, buffer, asyncio.get_running_loop()
         self._fields: dict[str, str] = {}
         self._body: list[bytes] = []
         self._news: asyncio.Future[None] | None = None
@@ -124,9 +126,12 @@ class _Line(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
         try:
-            self._parser.feed_data(data)
+            self._parser.feed_data(self._buffer[:nbytes])
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.hang_up()
         self._wake()

@@ -1,11 +1,9 @@
 """Backs all rows off together when a server says that it is getting too many."""
 
 import asyncio
-import contextlib
 import math
 import random
 import time
-from collections.abc import AsyncIterator
 
 _FIRST_WAIT_S = 0.5
 _LONGEST_BACKOFF_S = 20.0
@@ -27,18 +25,17 @@ class Throttle:
         self._closed_until = 0.0
         self._vacancy = asyncio.Event()
 
-    @contextlib.asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
+    async def __aenter__(self) -> None:
         while (closed_s := self._closed_until - time.monotonic()) > 0 or self._active + 1 > self._limit:
             self._vacancy.clear()
             await (asyncio.sleep(closed_s) if closed_s > 0 else self._vacancy.wait())
         self._active += 1
-        try:
-            yield
+
+    async def __aexit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if failure is None:
             self._limit += 1 / self._limit
-        finally:
-            self._active -= 1
-            self._vacancy.set()
+        self._active -= 1
+        self._vacancy.set()
 
     def refused(self, wait_s: float) -> None:
         now = time.monotonic()

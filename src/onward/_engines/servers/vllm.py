@@ -38,7 +38,7 @@ _COMPLETION_FIELDS = ("entrypoints/openai/protocol.py", "entrypoints/openai/comp
 _FRONT_ENDS = "--api-server-count"
 _IMAGE_CACHE = "--mm-processor-cache-gb"
 _IMAGE_CACHE_GIB = 1  # of RAM, in two processes; its default is 4, but rows that share an image run together
-# Preparing an image fills fresh tensors of tens of megabytes, and with small pages most of that is page faults.
+# Preparing an image fills fresh tensors of tens of megabytes. With small pages, that is mostly page faults.
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 _RANK_LIMITS = (16, 32, 64, 128, 256, 320, 512)  # the values that --max-lora-rank takes, from its default up
 _ADAPTERS_PER_BATCH = 8  # each costs GPU memory; rows are grouped by adapter anyway
@@ -54,6 +54,11 @@ create = EngineArgs.create_engine_config
 def as_offline(self, usage_context=None, *more, **named):
     return create(self, UsageContext.LLM_CLASS, *more, **named)
 EngineArgs.create_engine_config = as_offline
+"""
+# Its front end looks this variable up again for every token, which takes a tenth of its time.
+_READ_ONCE = """
+from vllm import envs
+envs.VLLM_COMPUTE_NANS_IN_LOGITS = getattr(envs, "VLLM_COMPUTE_NANS_IN_LOGITS", False)
 """
 
 
@@ -88,7 +93,9 @@ class VllmRecipe(Recipe):
 
     def command(self, site: Site) -> list[str]:
         package = self.package
-        prelude = _OFFLINE_LIMITS if _PICKS_LIMITS_BY_USE.search(package.source(_ENGINE_FLAGS)) else ""
+        prelude = (
+            _OFFLINE_LIMITS + _READ_ONCE if _PICKS_LIMITS_BY_USE.search(package.source(_ENGINE_FLAGS)) else ""
+        )
         if (package.folder / "entrypoints/cli/main.py").exists():
             argv = [*package.running("vllm.entrypoints.cli.main", prelude=prelude), "serve", site.model]
         else:
