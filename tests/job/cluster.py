@@ -1,6 +1,7 @@
 """A real Ray cluster on this machine, in a network namespace of its own."""
 
 import contextlib
+import json
 import os
 import shutil
 import subprocess
@@ -11,10 +12,12 @@ from pathlib import Path
 
 import psutil
 
+from tests.doctor.machines import gpu
 from tests.job.harness import wait_until
 
 ADDRESS = "127.0.0.1:6379"
 _RAY = str(Path(sys.executable).with_name("ray"))
+_FAKE_NVML = Path(__file__).parents[1] / "doctor" / "fake"
 _UNSHARE = ["unshare", "--map-root-user", "--net", "--mount"]
 _SMALL = ["--node-ip-address=127.0.0.1", "--object-store-memory=80000000", "--disable-usage-stats"]
 _LOOPBACK_UP = (
@@ -53,7 +56,13 @@ class Cluster:
         self._start("head", "--head", "--num-cpus=0", "--include-dashboard=false", f"--temp-dir={self._temp}")
 
     def add(self, node, *, cpus=1, gpus=0):
-        self._start(node, f"--address={ADDRESS}", f"--num-cpus={cpus}", f"--num-gpus={gpus}")
+        """Its GPUs are only declared, and described by the fake of NVIDIA's binding."""
+        cards = [gpu(uuid=f"GPU-{node}{index}") for index in range(gpus)]
+        machine = {
+            "PYTHONPATH": str(_FAKE_NVML),
+            "FAKE_NVML": json.dumps({"gpus": cards, "cuda": 12040, "error": None}),
+        }
+        self._start(node, f"--address={ADDRESS}", f"--num-cpus={cpus}", f"--num-gpus={gpus}", **machine)
 
     def processes(self, node=""):
         found = []
@@ -85,13 +94,17 @@ class Cluster:
         self._holder.communicate()
         shutil.rmtree(self._temp, ignore_errors=True)
 
-    def _start(self, node, *flags):
-        variables = os.environ | {
-            "ONWARD_TEST_NODE": f"{self._name}/{node}",
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_enable_worker_prestart": "0",
-            "RAY_memory_monitor_refresh_ms": "0",  # other tests share this machine's memory
-        }
+    def _start(self, node, *flags, **more):
+        variables = (
+            os.environ
+            | more
+            | {
+                "ONWARD_TEST_NODE": f"{self._name}/{node}",
+                "RAY_USAGE_STATS_ENABLED": "0",
+                "RAY_enable_worker_prestart": "0",
+                "RAY_memory_monitor_refresh_ms": "0",  # other tests share this machine's memory
+            }
+        )
         variables.pop("CUDA_VISIBLE_DEVICES", None)
         ports = f"--dashboard-agent-listen-port={52365 + len(self._started)}"
         self._started.append(node)

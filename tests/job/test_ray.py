@@ -8,6 +8,8 @@ import psutil
 import pytest
 from PIL import Image
 
+from tests.doctor.machines import GIB, write_model
+from tests.http.folders import environment
 from tests.job.cluster import ADDRESS, Cluster, namespaces_work
 from tests.job.harness import codes, sim, wait_until
 
@@ -49,6 +51,14 @@ def test_images_results_and_evidence_travel(work):
     work.run(*sim("crash-on=X"), RAY, "--replicas=2", "--concurrency=1", expect=3)
     assert codes(work.output()) == {12: "bad-image", 13: "kills-engine"}
     assert (work.job / "incidents/0001/log-tail.txt").read_text()
+
+
+def test_a_model_is_split_by_the_size_of_a_nodes_gpus(work):
+    work.write(1)
+    model = write_model(work.path / "model", 100 * GIB)
+    python = environment(work.path / "env", {"vllm/__init__.py": ""})
+    done = work.run(f"--model={model}", f"--engine-python={python}", RAY, "--dry-run")
+    assert "Chose --tp 2" in done.stdout + done.stderr
 
 
 def test_gpus_are_reserved_and_engines_end_with_the_coordinator(work, cluster):
