@@ -231,8 +231,8 @@ def test_a_stream_interval_is_set_where_the_release_has_one(settings, tmp_path, 
     given = settings(name, python=new, args=("--stream-interval=8",))
     with_tools = fit(settings(name, python=new), [row(chat=True, tools=[{}])])
     every = (settings(name), settings(name, python=new), given, with_tools)
-    assert [flags_of(each).number("--stream-interval") for each in every] == [None, 32, 8, None]
-    assert [server_target(each).stream_interval for each in every] == [None, 32, 8, None]
+    assert [flags_of(each).number("--stream-interval") for each in every] == [None, 64, 8, None]
+    assert [server_target(each).stream_interval for each in every] == [None, 64, 8, None]
 
 
 def test_the_server_gets_a_fresh_key_that_is_in_no_command_line(settings, tmp_path):

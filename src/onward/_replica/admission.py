@@ -32,6 +32,12 @@ class Admission:
         batch_rows = self._window.batch * self._rows // self._sequences if self._rows else self._window.batch
         return Room(batch=max(1, batch_rows), rows=self._window.size)
 
+    @property
+    def is_well_fed(self) -> bool:
+        """At least half of its queue is left."""
+        window = self._window
+        return 2 * (self._queue.sent - window.batch) >= max(1, window.size - window.batch)
+
     def observe(self, tick_s: float, *, preparing: int) -> None:
         queue = self._queue
         finished, self._seen_finished = queue.finished - self._seen_finished, queue.finished

@@ -13,6 +13,8 @@ _MOST_SPARE_ROUNDS = 3
 class Prefetch:
     """The server never has more than `concurrency` rows. A slow one gets no spare rows."""
 
+    is_well_fed = False
+
     def __init__(self, engine: Engine, concurrency: int) -> None:
         self.room = Room(batch=concurrency, rows=concurrency)
         self._engine = engine

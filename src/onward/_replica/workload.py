@@ -55,7 +55,7 @@ class Workload:
         engine: Engine,
         watchdog: Watchdog,
         *,
-        deliver: Callable[[Answer], None],
+        deliver: Callable[[Answer, bool], None],
         doubt: Callable[[], None] | None,
         fail: Callable[[Exception], None],
     ) -> None:
@@ -172,7 +172,7 @@ class Workload:
 
     def _hand_over(self, answer: Answer) -> None:
         self.delivered += 1
-        self._deliver(answer)
+        self._deliver(answer, self.admission is not None and self.admission.is_well_fed)
 
     async def _with_images(self, request: Request) -> Request:
         import aiohttp  # most jobs have no images, and these imports are slow
