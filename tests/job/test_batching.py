@@ -1,11 +1,17 @@
 """Jobs on a server that queues what its batch cannot hold, and whose answers come whole."""
 
+import asyncio
 import json
 from pathlib import Path
 
 import pytest
 
-from tests.doctor.machines import write_model
+from onward._engines.http.client import HttpEngine
+from onward._engines.servers.catalog import server_target
+from onward._policy.watchdog import Watchdog
+from onward._records.requests import Request, Sampling
+from onward._replica.workload import Workload
+from tests.doctor.machines import settings, write_model
 from tests.http.folders import environment
 from tests.job.harness import codes
 
@@ -43,6 +49,23 @@ def test_neither_a_queued_row_nor_a_long_answer_is_stuck(work, old_vllm):
     work.write(rows)
     work.run(*old_vllm(4), "--stall-timeout=4")
     assert work.status()["incidents"] == [] and totals(work)["most_held"] >= 100
+
+
+@pytest.mark.parametrize(("version", "deadline_s"), [("0.32.0", 30), ("0.32.0+cpu", 60)])
+def test_only_a_cpu_build_gets_time_for_all_the_prompts_that_share_a_step(tmp_path, version, deadline_s):
+    files = {"vllm/__init__.py": "", "vllm-1.dist-info/METADATA": f"Name: vllm\nVersion: {version}\n"}
+    given = settings(write_model(tmp_path / "model"), python=str(environment(tmp_path / "env", files)))
+
+    async def deadline():
+        engine, watchdog = HttpEngine(server_target(given), given, after_fault=False), Watchdog(None)
+        workload = Workload(engine, watchdog, deliver=print, doubt=None, fail=print)
+        workload.submit(Request(row=row, prompt="a" * 600, sampling=Sampling()) for row in range(50))
+        seconds = watchdog.deadline_s(workload.unread_chars())
+        workload.withdraw(range(50))
+        await engine.close()
+        return seconds
+
+    assert asyncio.run(deadline()) == deadline_s
 
 
 def test_a_hang_shows_in_the_counters_and_costs_one_restart(work, old_vllm):

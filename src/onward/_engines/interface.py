@@ -56,6 +56,7 @@ class Engine(Protocol):
 
     commands: list[Command]  # the processes to start; none if the engine is not ours
     reports_prefill: bool
+    prefills_slowly: bool  # the prompts that share one step can take longer than a stall
     meter: Meter
 
     async def connect(self) -> Ready:

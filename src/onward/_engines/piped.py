@@ -24,6 +24,7 @@ EMBEDDED = "onward._engines.embedded"
 
 class PipedEngine(asyncio.Protocol):
     reports_prefill = True
+    prefills_slowly = False
 
     def __init__(self, module: str, settings: Settings, scratch: Path) -> None:
         self._socket, self._engines_socket = socket.socketpair()

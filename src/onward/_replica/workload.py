@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     import aiohttp
 
 _NEXT_IN_LINE = 16  # of the rows in an engine's queue, these may already be in prefill
+_STEP_CHARS = 40_000  # twice what one step holds on a CPU, which others may be using too
+_IMAGE_CHARS = 4000  # take about as long as an image
 
 
 @dataclass(slots=True)
@@ -104,7 +106,14 @@ class Workload:
         return [row for row, attempt in self._attempts.items() if attempt.waits_on_engine]
 
     def unread_chars(self) -> int:
-        return max(map(self._unread_chars, self._attempts.values()), default=0)
+        """The most that the engine may be reading without a sign of it."""
+        attempts = self._attempts.values()
+        longest = max(map(self._unread_chars, attempts), default=0)
+        if not self._engine.prefills_slowly:
+            return longest
+        unread = (each for each in attempts if not each.progress.steps)
+        together = sum(each.unread_chars + _IMAGE_CHARS * len(each.request.images) for each in unread)
+        return max(longest, min(together, _STEP_CHARS))
 
     def observe(self, tick_s: float) -> tuple[bool, list[int]]:
         """Return whether any row has moved since the last call, and which are stuck while others move."""

@@ -35,7 +35,7 @@ _BATCHING_OWNERS = ("vllm", "sglang", "lmdeploy")  # as they list their models
 class HttpEngine:
     def __init__(self, target: Target, settings: Settings, *, after_fault: bool) -> None:
         self.commands = [target.command] if target.command else []
-        self.reports_prefill = target.reports_prefill
+        self.reports_prefill, self.prefills_slowly = target.reports_prefill, target.prefills_slowly
         self.meter = Meter()
         self._target, self._dialect = target, target.dialect
         self._model = settings.task.model

@@ -32,6 +32,7 @@ class Target:
     rank_title: str | None = None  # a pattern for the titles of its ranks' processes
     ranks: int = 1
     reports_prefill: bool = False
+    prefills_slowly: bool = False
 
 
 def plain_target(settings: Settings) -> Target:

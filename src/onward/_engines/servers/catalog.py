@@ -52,4 +52,5 @@ def server_target(settings: Settings) -> Target:
         rank_title=recipe.rank_title,
         ranks=settings.engine.tp,
         reports_prefill=recipe.reports_prefill,
+        prefills_slowly=recipe.is_cpu_build,
     )

@@ -111,6 +111,10 @@ class Recipe(ABC):
         return min(limit, OWN_SERVER_CONCURRENCY)
 
     @property
+    def is_cpu_build(self) -> bool:
+        return False
+
+    @property
     def has_stream_interval(self) -> bool:
         return False
 

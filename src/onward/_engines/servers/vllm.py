@@ -124,6 +124,10 @@ class VllmRecipe(Recipe):
             argv += ["--enable-auto-tool-choice", *self.unless_given(TOOL_PARSER, parser)]
         return argv + ["--trust-request-chat-template"] * self.trusts_templates()
 
+    @property
+    def is_cpu_build(self) -> bool:
+        return self.package.version.endswith("cpu")
+
     @functools.cached_property
     def has_stream_interval(self) -> bool:
         return self.package.knows(STREAM_INTERVAL, _ENGINE_FLAGS)
