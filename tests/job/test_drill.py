@@ -1,15 +1,25 @@
+import json
 import re
 
 import pytest
 
-from onward._drill.subject import Subject
+from onward._drill.subject import Subject, write_rows
+from onward._policy.order import arrange
 from onward._records.errors import OnwardError
+from onward._records.requests import Request, Sampling
 
 
 def test_the_drill_breaks_a_job_in_eight_ways_and_loses_nothing(work):
     done = work.onward("drill", "--stall-timeout=4")
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.search(r"Passed: 8 faults\. Of [\d,]+ rows, 0 lost, 0 doubled; 0 processes left", done.stdout)
+
+
+def test_the_drills_rows_run_in_their_order(tmp_path):
+    write_rows(path := tmp_path / "rows.jsonl")
+    rows = map(json.loads, path.read_text().splitlines()[:500])
+    requests = [Request(row=0, prompt=row["prompt"], sampling=Sampling(**row["params"])) for row in rows]
+    assert arrange(requests) == [[place] for place in range(500)]
 
 
 def test_the_drill_says_why_a_set_up_cannot_run(work):

@@ -26,11 +26,12 @@ _OPENINGS = ("A short note on {}:", "What most people get wrong about {} is", "T
 
 
 def write_rows(path: Path) -> None:
+    """Of nearly one length, so that they run in order: the audit must finish all up to the last that ran."""
     with path.open("w") as file:
         for row in range(_ROWS):
             opening = _OPENINGS[row % len(_OPENINGS)].format(_TOPICS[row % len(_TOPICS)])
             print(
-                json.dumps({"prompt": f"Page {row}. {opening}", "params": {"max_tokens": 8 + row % 17}}),
+                json.dumps({"prompt": f"Page {row}. {opening}", "params": {"max_tokens": 15 + row % 2}}),
                 file=file,
             )
 
