@@ -1,12 +1,18 @@
-"""On PYTHONPATH, this gives LMDeploy's server a backend that needs no GPU. It leaves other programs alone."""
+"""On PYTHONPATH, this lets the servers of LMDeploy and SGLang do without a GPU. It leaves others alone."""
 
+import os
 import sys
 
 if "api_server" in sys.orig_argv:
-    from lmdeploy.serve.core.async_engine import AsyncEngine
-    from lmdeploy_on_cpu import Backend
+    import lmdeploy_on_cpu
 
-    def build(self, model_path, backend_config, **_):
-        return Backend(model_path, backend_config)
+    lmdeploy_on_cpu.install()
 
-    AsyncEngine._build_pytorch = build
+if "sglang.launch_server" in sys.orig_argv:
+    os.environ["SGLANG_USE_CPU_ENGINE"] = "1"  # its own switch, which also marks the processes that it spawns
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"  # or it compiles parts of its sampler in the middle of a request
+
+if "SGLANG_USE_CPU_ENGINE" in os.environ:
+    import sglang_on_cpu
+
+    sglang_on_cpu.install()
