@@ -10,7 +10,7 @@ import torch
 
 
 def install():
-    """Must run in each of the server's processes, before SGLang is imported."""
+    """Must run in the server and in its workers, before SGLang is imported."""
     sys.modules["sgl_kernel"] = _Kernels("sgl_kernel")
     torch.library.custom_op("sgl_kernel::murmur_hash32_cpu", _noise, mutates_args=())
     # Its LoRA layers pin memory whatever the device, and that takes a GPU.
