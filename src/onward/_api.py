@@ -17,6 +17,7 @@ from onward._job.options import Options, PathLike
 from onward._job.plan import Plan, make_plan
 from onward._job.recorder import Notice
 from onward._job.run import Run
+from onward._outputs.details import details_of
 from onward._records.paths import expand_home
 from onward._records.results import FinishedRow
 from onward._views.outlets import run_with_outlets
@@ -38,6 +39,10 @@ class Result:
     prompt_tokens: int
     completion_tokens: int
     attempts: int
+    reasoning: str | None = None
+    tool_calls: list[Any] | None = None
+    logprobs: list[Any] | None = None
+    choices: list[dict[str, Any]] | None = None
 
     @property
     def status(self) -> str:
@@ -87,7 +92,7 @@ def run(
     with contextlib.ExitStack() as cleanup:
         if given.job is None and given.output is None:
             given = dataclasses.replace(given, job=cleanup.enter_context(tempfile.TemporaryDirectory(".job")))
-        plan = make_plan(rows, given)
+        plan = make_plan(rows, given, splits_reasoning=True)
         if given.output is None:
             return _stream(plan, given, cleanup.pop_all(), time.monotonic() - began_at)
     with _running(plan, given, began_at) as job:
@@ -135,4 +140,5 @@ def _result(finished: FinishedRow) -> Result:
         prompt_tokens=outcome.prompt_tokens,
         completion_tokens=outcome.completion_tokens,
         attempts=finished.attempts,
+        **details_of(outcome),
     )

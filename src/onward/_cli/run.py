@@ -53,6 +53,19 @@ def run(
     json_schema: Annotated[
         str | None, Option(metavar="FILE", help="Make every answer fit this schema.")
     ] = None,
+    param: Annotated[
+        list[str] | None,
+        Option(metavar="KEY=VALUE", help="Any other request setting, such as min_p=0.05. Repeatable."),
+    ] = None,
+    no_thinking: Annotated[
+        bool, Option("--no-thinking", help="Switch a reasoning model's thinking off.")
+    ] = False,
+    logprobs: Annotated[
+        int | None, Option(metavar="N", help="Give each token's log-probability, and the N likeliest tokens.")
+    ] = None,
+    tools: Annotated[
+        str | None, Option(metavar="FILE", help="Tools that the model may call, as a JSON list.")
+    ] = None,
     adapter: engine_flags.Adapter = None,
     dtype: engine_flags.Dtype = "auto",
     max_model_len: engine_flags.MaxModelLen = None,

@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from onward._cli import signals
 from onward._cli.exits import Exit
 from onward._inputs.formats import short_name
@@ -15,7 +17,7 @@ from onward._job.options import Options
 from onward._job.plan import Plan, default_output, make_plan
 from onward._job.recorder import Notice
 from onward._job.run import Run
-from onward._records.errors import OnwardError
+from onward._records.errors import OnwardError, UsageError
 from onward._records.status import JobState
 from onward._views.outlets import run_with_outlets
 from onward._views.progress import say, show_progress
@@ -32,8 +34,9 @@ def run(inputs: list[str], flags: dict[str, Any], *, dry_run: bool) -> Exit:
     if not all(inputs):
         raise OnwardError("An input's name is empty. Is a shell variable unset?")
     flags["output"] = flags["output"] or default_output(inputs[0])
+    flags["params"] = dict(map(_read_param, flags.pop("param") or ()))
     options = Options(**flags)
-    plan = make_plan([Path(name) for name in inputs], options)
+    plan = make_plan([Path(name) for name in inputs], options, splits_reasoning=True)
     if dry_run:
         return _rehearse(plan)
     notices: queue.SimpleQueue[Notice] = queue.SimpleQueue()
@@ -42,6 +45,19 @@ def run(inputs: list[str], flags: dict[str, Any], *, dry_run: bool) -> Exit:
             say(f"Resuming {short_name(plan.folder.path)}, which has {counted(done, 'row')} done.")
         _follow(job, notices)
     return _conclude(job)
+
+
+def _read_param(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not (name.strip() and equals and value):
+        raise UsageError(f"--param takes KEY=VALUE, such as min_p=0.05, not {text!r}.")
+    try:
+        return name.strip(), msgspec.json.decode(value)
+    except (ValueError, RecursionError) as error:
+        if value.lstrip().startswith("{") and name.strip() not in ("stop", "regex", "guided_regex"):
+            advice = "Put it in single quotes for the shell, with double quotes and true or false inside"
+            raise UsageError(f"--param {name} is not valid JSON: {error}. {advice}.") from None
+        return name.strip(), value
 
 
 def _follow(job: Run, notices: "queue.SimpleQueue[Notice]") -> None:
@@ -89,7 +105,7 @@ def _same_command(job: Run) -> str:
 def _rehearse(plan: Plan) -> Exit:
     check_up(plan.settings, plan.folder.path, lambda notice: say(notice.text))
     found = rehearse(plan)
-    for note in plan.notes:
+    for note in (*plan.notes, *plan.warnings):
         say(note)
     if found.first:
         where, request = found.first

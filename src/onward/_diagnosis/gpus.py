@@ -1,9 +1,6 @@
 """Which GPUs there are and whether they answer. This process never touches the driver itself."""
 
 import contextlib
-import itertools
-import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,13 +8,13 @@ import msgspec
 
 from onward._diagnosis.children import run_child
 from onward._diagnosis.nvml import Driver, Gpu
+from onward._engines.accelerators import inherited_cards, other_cards
 from onward._records.interpreter import python_running
 
 SILENT = "no answer in time"
 
 _DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/proc/driver/nvidia"), Path("/dev/dxg"))  # the last is WSL's
 _NVML_LIMIT_S = 15.0  # without persistence mode, waking eight GPUs takes several seconds
-_ENTRY = re.compile(r"\d+|(GPU|MIG)-\S+")
 
 
 @dataclass(frozen=True)
@@ -26,7 +23,7 @@ class Survey:
     gpus: tuple[Gpu, ...] = ()
 
     def visible(self) -> list[str]:
-        inherited = inherited_gpus()
+        inherited = inherited_cards()
         return [str(gpu.index) for gpu in self.gpus] if inherited is None else inherited
 
     def find(self, entry: str) -> Gpu | None:
@@ -63,19 +60,12 @@ def ask_nvml(limit_s: float | None = None) -> Survey | None:
     return Survey(driver, tuple(gpus.get(i) or Gpu(index=i, error=SILENT) for i in range(driver.count)))
 
 
-def inherited_gpus() -> list[str] | None:
-    """CUDA_VISIBLE_DEVICES, which CUDA reads up to the first entry that is not valid, such as -1."""
-    if (value := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return None
-    return list(itertools.takewhile(_ENTRY.fullmatch, (entry.strip() for entry in value.split(","))))
-
-
 def visible_gpus() -> list[str]:
     """The inherited entries as they stand, or else the index of every GPU."""
-    if (inherited := inherited_gpus()) is not None:
+    if (inherited := inherited_cards()) is not None:
         return inherited
     found = survey()
-    return found.visible() if found else []
+    return found.visible() if found else other_cards()
 
 
 def healthy_gpus() -> list[str] | None:

@@ -3,6 +3,7 @@
 from enum import Enum, auto
 
 from onward._diagnosis.causes import Sign
+from onward._engines.servers.catalog import SERVERS
 
 
 class Landmark(Enum):
@@ -118,21 +119,9 @@ LANDMARKS = {
     Landmark.FAREWELL: (Sign("died unexpectedly, shutting down client"), Sign("died, exit code: -15")),
 }
 
-# The first match wins: SGLang and LMDeploy import parts of vLLM, and all of them use transformers.
+# The first match wins, and all of them use transformers.
 ENGINE_MARKS = {
     "torch": ("onward engine:", "onward/_engines/embedded"),
-    "sglang": ("sglang/srt", "sglang.", "watchdog_timeout=", "#running-req", "mem-fraction-static", " TP0]"),
-    "lmdeploy": ("lmdeploy/serve", "lmdeploy/vl", "lmdeploy/pytorch", " - lmdeploy - ", "[TM][", "turbomind"),
-    "vllm": (
-        "vllm",
-        "EngineCore",
-        "shm_broadcast.py",
-        "multiproc_",
-        "Avg prompt throughput",
-        "Processed prompts",
-        "gpu_memory_utilization",
-        "max_lora_rank",
-    ),
-    "llamacpp": ("llama_model_load", "llama_context", "ggml_", "ggml-cuda"),
+    **{spec.name: spec.log_marks for spec in sorted(SERVERS.values(), key=lambda spec: spec.log_rank)},
     "transformers": ("transformers/",),
 }

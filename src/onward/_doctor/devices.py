@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 
 from onward._diagnosis.gpus import Survey
 from onward._diagnosis.nvml import Gpu
-from onward._doctor.findings import GPU_SERVERS, Finding, fine, has_usual_layout, problem, size
+from onward._doctor.findings import Finding, fine, has_usual_layout, problem, size
 from onward._doctor.wheels import Wheels, dotted
+from onward._engines.servers.catalog import PYTHON_SERVERS
 from onward._records.settings import EngineSettings, Settings
 
 _TAKEN_SHARE = 0.08  # vLLM asks for up to 92% of a GPU, and does not start with less
@@ -21,7 +22,12 @@ def asked_device(engine: EngineSettings) -> str | None:
 def runs_on_gpus(engine: EngineSettings, found: Survey | None, wheels: Wheels) -> bool:
     if found is None or asked_device(engine) == "cpu":
         return False
-    return engine.name in GPU_SERVERS or (wheels.cuda is not None and bool(found.visible()))
+    return engine.name in PYTHON_SERVERS or (wheels.cuda is not None and bool(found.visible()))
+
+
+def runs_on_other_cards(engine: EngineSettings, wheels: Wheels) -> bool:
+    """On a host whose cards are not NVIDIA's. The torch engine knows only those that torch calls `cuda`."""
+    return asked_device(engine) != "cpu" and (engine.name in PYTHON_SERVERS or wheels.rocm)
 
 
 def usable_gpus(engine: EngineSettings, found: Survey) -> list[Gpu]:

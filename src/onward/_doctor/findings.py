@@ -9,8 +9,6 @@ from onward._diagnosis.causes import CAUSES
 from onward._records.errors import OnwardError
 from onward._records.settings import EngineSettings
 
-GPU_SERVERS = ("vllm", "lmdeploy", "sglang")
-
 # With any of these, an engine holds the model in a way that the checks do not work out.
 _OWN_LAYOUT = re.compile(
     r"quant|offload|parallel|load.format|model.format|nnodes|executor|override|config|device|^--?[pdet]p\b|-dp-"

@@ -8,15 +8,16 @@ from msgspec.structs import replace
 
 from onward._diagnosis.gpus import Survey, ask_nvml
 from onward._doctor import devices, host
-from onward._doctor.findings import GPU_SERVERS, Finding, fine, problem, refusal
+from onward._doctor.findings import Finding, fine, problem, refusal
 from onward._doctor.hub import check_download, check_reachable, model_config
 from onward._doctor.quick import LOADS_MODEL, check_machine_and_files
 from onward._doctor.tensor_parallel import can_choose_tp, with_chosen_tp
 from onward._doctor.trials import Trials
 from onward._doctor.wheels import installed_wheels
+from onward._engines.accelerators import other_cards, sees_gpu, variable_in_use
 from onward._engines.preflight import resolve
-from onward._engines.servers.auto import choose_engine, sees_gpu
-from onward._engines.servers.catalog import recipe_for
+from onward._engines.servers.auto import choose_engine
+from onward._engines.servers.catalog import GGUF_SERVERS, PYTHON_SERVERS, recipe_for
 from onward._records.errors import OnwardError
 from onward._records.settings import Settings
 
@@ -61,14 +62,17 @@ def _check_engine(settings: Settings, *, required: bool, chooses_tp: bool) -> It
         yield from [fine(reason)] if reason else []
     yield from check_machine_and_files(settings, found, wheels)
     yield from check_download(settings, gpus)
-    if engine.name == "llamacpp":
-        yield fine(f"llama.cpp is at {recipe_for(settings).locate()}.")
+    if engine.name in GGUF_SERVERS:
+        recipe = recipe_for(settings)
+        yield fine(f"{recipe.title} is at {recipe.locate()}.")
         return
-    needs_cuda = wheels.cuda is not None and (on_gpus or engine.name in GPU_SERVERS)
+    needs_cuda = wheels.cuda is not None and (on_gpus or engine.name in PYTHON_SERVERS)
     yield from _try_engine(settings, "cuda" if needs_cuda else "cpu", len(gpus), required=required)
 
 
 def _without_gpus(found: Survey | None, *, lacks_cuda: bool) -> Finding:
+    if cards := other_cards():
+        return fine(f"{variable_in_use()} would give the job {len(cards)} cards. Only NVIDIA's are checked.")
     if found is None:
         return fine("There is no NVIDIA driver, so no GPU was checked.")
     if found.driver.error:

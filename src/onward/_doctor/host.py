@@ -7,7 +7,8 @@ from pathlib import Path
 
 import psutil
 
-from onward._doctor.findings import GPU_SERVERS, Finding, fine, problem, size
+from onward._doctor.findings import Finding, fine, problem, size
+from onward._engines.servers.catalog import PYTHON_SERVERS
 from onward._records.paths import expand_home
 from onward._records.settings import EngineSettings
 
@@ -20,7 +21,7 @@ _LOW_DISK_BYTES = 1 << 30  # compiled kernels alone take hundreds of megabytes
 
 def check_shared_memory(engine: EngineSettings, *, on_gpus: bool) -> Iterator[Finding]:
     free = free_bytes(_SHM) if _SHM.is_dir() else 0
-    if free < _SHM_BYTES and on_gpus and (engine.tp > 1 or engine.name in GPU_SERVERS):
+    if free < _SHM_BYTES and on_gpus and (engine.tp > 1 or engine.name in PYTHON_SERVERS):
         text = f"/dev/shm has {size(free)} free, and the engine's processes may need {size(_SHM_BYTES)}."
         yield problem("shm-too-small", text)
     else:

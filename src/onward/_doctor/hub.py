@@ -10,6 +10,7 @@ from onward._doctor.host import free_bytes
 from onward._doctor.shapes import Config, check_context, check_fit, check_split
 from onward._doctor.weights import Weights
 from onward._engines.model_files import MODEL, inspect_adapter, inspect_model, optional_json, weight_files
+from onward._engines.servers.catalog import GGUF_SERVERS
 from onward._engines.servers.gguf import is_gguf
 from onward._records.errors import OnwardError
 from onward._records.settings import Settings
@@ -26,7 +27,7 @@ def check_reachable(settings: Settings) -> Iterator[Finding]:
     """Yields only failures. It fetches the configuration, and no weights."""
     task = settings.task
     try:
-        if settings.engine.name == "llamacpp" or is_gguf(task.model):
+        if settings.engine.name in GGUF_SERVERS or is_gguf(task.model):
             if is_gguf(task.model) and not on_disk(task.model, MODEL):
                 raise OnwardError(f"There is no file {task.model}. Check the path.")
             return

@@ -6,11 +6,12 @@ from pathlib import Path
 from onward._diagnosis.gpus import Survey, survey
 from onward._doctor import devices, host
 from onward._doctor.files import check_files
-from onward._doctor.findings import GPU_SERVERS, Finding, Level, problem
+from onward._doctor.findings import Finding, Level, problem
 from onward._doctor.wheels import Wheels, dotted, installed_wheels
+from onward._engines.servers.catalog import PYTHON_SERVERS, SERVERS
 from onward._records.settings import Settings
 
-LOADS_MODEL = (*GPU_SERVERS, "llamacpp", "torch")
+LOADS_MODEL = (*SERVERS, "torch")
 
 
 def quick_checks(settings: Settings, job_folder: Path) -> list[Finding]:
@@ -28,7 +29,7 @@ def check_machine_and_files(settings: Settings, found: Survey | None, wheels: Wh
     on_gpus = devices.runs_on_gpus(engine, found, wheels)
     if found and on_gpus:
         yield from devices.check_gpus(settings, found, wheels)
-    elif not found and engine.name in GPU_SERVERS and wheels.cuda:
+    elif not found and engine.name in PYTHON_SERVERS and wheels.cuda:
         yield problem("no-gpu-visible", f"{engine.name} is installed for CUDA, and no NVIDIA driver answers.")
     yield from host.check_shared_memory(engine, on_gpus=on_gpus)
     yield from check_files(settings, devices.usable_gpus(engine, found) if found and on_gpus else [])

@@ -6,11 +6,13 @@ from typing import Any
 
 from onward._diagnosis.nvml import Gpu
 from onward._doctor import host
-from onward._doctor.findings import GPU_SERVERS, Finding, fine, has_usual_layout, problem, refusal, size
+from onward._doctor.findings import Finding, fine, has_usual_layout, problem, refusal, size
 from onward._doctor.weights import Weights
 from onward._engines.embedded.architectures import check_ranks, context_length
+from onward._engines.servers.catalog import GGUF_SERVERS, PYTHON_SERVERS
+from onward._engines.servers.flags import Flags
 from onward._records.errors import OnwardError
-from onward._records.settings import Settings
+from onward._records.settings import EngineSettings, Settings
 
 Config = dict[str, Any]
 
@@ -26,6 +28,7 @@ class Shape:
     heads: int
     kv_heads: int
     vision_heads: int
+    vision_type: str
     hidden: int
     intermediate: int
     layers: int
@@ -48,6 +51,7 @@ def shape_of(config: Config) -> Shape:
         heads=heads,
         kv_heads=_number(text, "num_key_value_heads", "multi_query_group_num", "multi_query") or heads,
         vision_heads=_number(_part(config, "vision_config"), "num_attention_heads", "num_heads"),
+        vision_type=str(_part(config, "vision_config").get("model_type")),
         hidden=hidden,
         intermediate=_number(text, "intermediate_size"),
         layers=_number(text, "num_hidden_layers", "n_layer"),
@@ -67,9 +71,9 @@ def check_split(settings: Settings, config: Config) -> Iterator[Finding]:
         except OnwardError as error:
             yield refusal(error, "heads-not-divisible")
             return
-    working = [str(ranks) for ranks in range(1, _MOST_RANKS + 1) if not uneven(shape, ranks)]
-    if parts := uneven(shape, tp):
-        certain = shape.heads % tp != 0 and engine.name in GPU_SERVERS and has_usual_layout(engine)
+    working = [str(ranks) for ranks in range(1, _MOST_RANKS + 1) if not uneven(shape, ranks, engine)]
+    if parts := uneven(shape, tp, engine):
+        certain = shape.heads % tp != 0 and engine.name in PYTHON_SERVERS and has_usual_layout(engine)
         text = f"--tp {tp} does not divide the model's {parts}."
         yield problem("heads-not-divisible", text, f"Pass a --tp of {', '.join(working)}.", fatal=certain)
     else:
@@ -106,10 +110,10 @@ def check_fit(settings: Settings, config: Config, weights: Weights, gpus: Sequen
         yield from _check_cache(settings, config, room, width)
         return
     enough = (n for n in range(tp, _MOST_RANKS) if needed / n < largest * USABLE_SHARE)
-    ranks = next((n for n in enough if not uneven(shape_of(config), n)), None)
+    ranks = next((n for n in enough if not uneven(shape_of(config), n, settings.engine)), None)
     certain = needed * (1 - _UNLOADED_SHARE) / tp > largest and has_usual_layout(settings.engine)
     fix = f"Pass --tp {ranks}, or use a quantised model." if ranks else "Use a smaller or quantised model."
-    yield problem("gpu-oom", text, fix, fatal=certain and settings.engine.name != "llamacpp")
+    yield problem("gpu-oom", text, fix, fatal=certain and settings.engine.name not in GGUF_SERVERS)
 
 
 def _check_cache(settings: Settings, config: Config, room_bytes: float, width: int) -> Iterator[Finding]:
@@ -131,12 +135,20 @@ def float_bytes(settings: Settings) -> int:
     return 4 if settings.task.dtype in ("float32", "fp32", "float") else 2
 
 
-def uneven(shape: Shape, ranks: int) -> str | None:
+def uneven(shape: Shape, ranks: int, engine: EngineSettings) -> str | None:
     if shape.heads % ranks:
         return f"{shape.heads} attention heads"
     if shape.kv_heads % ranks and ranks % shape.kv_heads:  # with more ranks than these, each is copied
         return f"{shape.kv_heads} key-value heads"
-    return f"{shape.vision_heads} vision heads" if shape.vision_heads % ranks else None
+    splits_vision = shape.vision_heads % ranks and _splits_vision_heads(shape, engine)
+    return f"{shape.vision_heads} vision heads" if splits_vision else None
+
+
+def _splits_vision_heads(shape: Shape, engine: EngineSettings) -> bool:
+    """TurboMind places whole layers, and vLLM leaves InternViT's attention whole if it must."""
+    if engine.name == "lmdeploy":
+        return Flags(engine.args).value("--backend") == "pytorch"
+    return not (engine.name == "vllm" and shape.vision_type.startswith("intern_vit"))
 
 
 def context_of(config: Config) -> int | None:

@@ -8,12 +8,13 @@ from msgspec.structs import replace
 
 from onward._diagnosis.nvml import Gpu
 from onward._doctor.files import on_disk
-from onward._doctor.findings import GPU_SERVERS, has_usual_layout, size
+from onward._doctor.findings import has_usual_layout, size
 from onward._doctor.hub import model_config, weights_on_hub
 from onward._doctor.shapes import USABLE_SHARE, Config, context_of, float_bytes, shape_of, uneven
 from onward._doctor.weights import read_weights
 from onward._engines.embedded.architectures import check_ranks
 from onward._engines.model_files import MODEL
+from onward._engines.servers.catalog import PYTHON_SERVERS
 from onward._records.errors import OnwardError
 from onward._records.settings import EngineSettings, Settings
 
@@ -36,7 +37,7 @@ class _Split:
 
 
 def can_choose_tp(engine: EngineSettings) -> bool:
-    return engine.name in (*GPU_SERVERS, "torch") and has_usual_layout(engine)
+    return engine.name in (*PYTHON_SERVERS, "torch") and has_usual_layout(engine)
 
 
 def with_chosen_tp(settings: Settings, gpus: Sequence[Gpu]) -> tuple[Settings, str | None]:
@@ -74,7 +75,7 @@ def _split(settings: Settings, config: Config, weight_bytes: int, gpu_bytes: int
 def _divides(settings: Settings, config: Config, tp: int) -> bool:
     if settings.engine.name != "torch":
         shape = shape_of(config)
-        return shape.heads > 0 and not uneven(shape, tp) and not shape.intermediate % tp
+        return shape.heads > 0 and not uneven(shape, tp, settings.engine) and not shape.intermediate % tp
     try:
         check_ranks(settings.task.model, config, tp)
     except OnwardError:

@@ -15,16 +15,17 @@ from onward._diagnosis.endings import describe_exit, last_words
 from onward._diagnosis.explain import explain_text
 from onward._doctor import trial
 from onward._doctor.devices import cublas_divides_by_zero
-from onward._doctor.findings import GPU_SERVERS, Finding, fine, problem
+from onward._doctor.findings import Finding, fine, problem
 from onward._doctor.wheels import dotted
+from onward._engines.servers.catalog import PYTHON_SERVERS, SERVERS
 from onward._engines.servers.installs import find_python
 from onward._records.errors import OnwardError
 from onward._records.settings import EngineSettings
 
 _IMPORT_LIMIT_S = 120.0  # a first import of torch from a network disk takes a minute
 _ALL_REDUCE_LIMIT_S = 60.0  # by then torch is in the page cache, and NCCL needs a few seconds
-_PACKAGES = ("torch", "transformers", *GPU_SERVERS)
-_MODULES = {"vllm": "vllm.engine.arg_utils", "sglang": "sglang.srt.server_args", "torch": "transformers"}
+_PACKAGES = ("torch", "transformers", *PYTHON_SERVERS)
+_MODULES = {name: spec.module for name, spec in SERVERS.items() if spec.module} | {"torch": "transformers"}
 
 
 @dataclass(frozen=True)
@@ -56,13 +57,13 @@ class Trials:
         if missing := " ".join(self.missing()):
             text = f"The {name} engine needs packages that are missing."
             yield problem(None, text, f"{self._pip} {missing}", fatal=required)
-        elif name in GPU_SERVERS and not (self._tools["compiler"] and self._tools["headers"]):
+        elif name in PYTHON_SERVERS and not (self._tools["compiler"] and self._tools["headers"]):
             lacking = "Python's headers" if self._tools["compiler"] else "a C compiler"
             yield problem("compiler-missing", f"Triton needs {lacking} to build kernels.")
 
     def missing(self) -> list[str]:
         name = self._engine.name
-        needed = ("torch", "transformers") if name == "torch" else (name,) * (name in GPU_SERVERS)
+        needed = ("torch", "transformers") if name == "torch" else (name,) * (name in PYTHON_SERVERS)
         return [package for package in needed if package not in self.installed]
 
     def check_import(self, model_type: str) -> list[Finding]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
 
+from onward._engines.model_files import MODEL, weight_files
 from onward._engines.servers.gguf import is_gguf
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -55,9 +56,13 @@ def read_weights(model: Path) -> Weights:
 def _weight_files(folder: Path) -> Iterator[Path]:
     """Only those that an engine loads: clones often leave a second format as pointers, on purpose."""
     first = next((folder / name for name in _FORMATS if (folder / name).exists()), None)
-    if first and first.suffix != ".json":
+    if first is None:
+        yield from (
+            folder / name for name in weight_files(sorted(path.name for path in folder.glob("*")), MODEL)
+        )
+    elif first.suffix != ".json":
         yield first
-    elif first:
+    else:
         try:
             names = set(json.loads(first.read_bytes())["weight_map"].values())
             yield from sorted(folder / name for name in names)

@@ -14,14 +14,18 @@ from onward._records.paths import expand_home
 class Wheels:
     cuda: tuple[int, ...] | None = None  # what torch was built for; None for any other build, or if unknown
     cublas: tuple[int, ...] | None = None
+    rocm: bool = False
 
 
 def installed_wheels(python: str | None) -> Wheels:
     folders = _package_folders(python)
     version_file = next(filter(Path.is_file, (Path(folder, "torch/version.py") for folder in folders)), None)
-    cuda = version_file and re.search(r"^cuda\b.*= ['\"]([\d.]+)", version_file.read_text(), re.MULTILINE)
+    builds = dict(
+        re.findall(r"^(\w+)\b.*= ['\"]([\d.]+)", version_file.read_text() if version_file else "", re.M)
+    )
     cublas = next(iter(distributions(name="nvidia-cublas-cu12", path=folders)), None)
-    return Wheels(numbers(cuda[1]) if cuda else None, numbers(cublas.version) if cublas else None)
+    cuda = numbers(builds.get("cuda", "")) or None
+    return Wheels(cuda, numbers(cublas.version) if cublas else None, rocm="hip" in builds)
 
 
 def _package_folders(python: str | None) -> list[str]:

@@ -16,5 +16,6 @@ def make_engine(settings: Settings, scratch: Path, *, after_fault: bool) -> Engi
     from onward._engines.http.target import plain_target
     from onward._engines.servers.catalog import SERVERS, server_target
 
-    target = server_target(settings) if settings.engine.name in SERVERS else plain_target(settings)
+    owners = {name: spec.at_url for name, spec in SERVERS.items()}
+    target = server_target(settings) if settings.engine.name in SERVERS else plain_target(settings, owners)
     return HttpEngine(target, settings, after_fault=after_fault)

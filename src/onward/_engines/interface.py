@@ -51,6 +51,23 @@ class Meter:
         return max(self.streaming, self.batched)
 
 
+class Notices:
+    """What the user should know of an engine. It may say the same for every row, and is heard once."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+        self._new: list[str] = []
+
+    def say(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._new.append(text)
+
+    def take(self) -> list[str]:
+        new, self._new = self._new, []
+        return new
+
+
 class Engine(Protocol):
     """Good for one start. The supervisor owns the processes, and all deadlines."""
 
@@ -58,6 +75,11 @@ class Engine(Protocol):
     reports_prefill: bool
     prefills_slowly: bool  # the prompts that share one step can take longer than a stall
     meter: Meter
+    notices: Notices
+
+    @property
+    def rate_limited(self) -> bool:
+        """Whether its rows are held back because the server has asked for a pause."""
 
     async def connect(self) -> Ready:
         """Wait until it takes requests. OnwardError means that a restart would not help."""

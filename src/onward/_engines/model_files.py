@@ -15,6 +15,7 @@ from onward._records.paths import expand_home
 _HUB_DEADLINE_S = 30.0  # for a listing and a few small files; the hub client's own limits may be days
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _TEMPLATE_HOLDERS = ("tokenizer_config.json", "processor_config.json", "chat_template.json")
+_INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
 # Given only its configuration, transformers makes an empty tokenizer and raises nothing.
 _VOCABULARY = re.compile(r"(tokenizer|vocab|tekken)\.json|vocab\.txt|.*\.(model|tiktoken)")
 
@@ -28,14 +29,19 @@ _WHOLE_FILE_BYTES = 32 << 20  # above the largest tokenizers
 class Kind:
     noun: str
     config: str
-    weights: tuple[str, ...]  # patterns, in transformers' order of preference
+    weights: tuple[str, ...]  # patterns, in order of preference; transformers knows the first two
     others: str  # a pattern for the remaining files that decide the answers
 
 
 MODEL = Kind(
     "model",
     "config.json",
-    (r"model([-.].*)?\.safetensors", r"pytorch_model(-.*)?\.bin"),
+    (
+        r"model([-.].*)?\.safetensors",
+        r"pytorch_model(-.*)?\.bin",
+        r"(?!adapter_)[^/]*\.safetensors",
+        r"(?!adapter_|training_args|optimizer|scheduler|scaler|openvino)[^/]*\.bin",
+    ),
     r"(generation_config|(pre)?processor_config|tokenizer(_config)?|special_tokens_map|added_tokens"
     r"|vocab|tekken)\.json|chat_template\.(json|jinja)|(merges|vocab)\.txt|.*\.(model|tiktoken)"
     r"|(modeling|configuration|tokenization|processing|image_processing)_.*\.py",
@@ -102,6 +108,25 @@ def weight_files(names: Collection[str], kind: Kind) -> list[str]:
     return next(filter(None, matches), [])
 
 
+def indexed_files(folder: Path) -> list[str]:
+    """The shards that the folder's index lists, under any names. None if it has no index in use."""
+    for index in _INDEXES:
+        if (folder / index).exists() and not (folder / index.removesuffix(".index.json")).exists():
+            return sorted(set(_read_json(folder / index).get("weight_map", {}).values()))
+    return []
+
+
+def check_transformers_can_load(name: str) -> None:
+    """The servers take weights under any name. Raises OnwardError."""
+    names = _find(name, MODEL).names
+    found = weight_files(names, MODEL)[0]
+    if set(_INDEXES).isdisjoint(names) and not any(re.fullmatch(each, found) for each in MODEL.weights[:2]):
+        raise OnwardError(
+            f"{name} has its weights in {found}, and the torch engine reads only model.safetensors or an "
+            "index of shards. Rename the file, or use an engine such as vLLM."
+        )
+
+
 def optional_json(path: Path) -> dict[str, Any]:
     """Empty if it is missing or damaged. Resolving the model, or else its engine, reports the latter."""
     try:
@@ -142,11 +167,7 @@ def _names(folder: Path) -> list[str]:
 
 
 def _missing_shards(files: _Listing) -> list[str]:
-    for index in ("model.safetensors.index.json", "pytorch_model.bin.index.json"):
-        if index in files.names and index.removesuffix(".index.json") not in files.names:
-            shards = _read_json(files.folder / index).get("weight_map", {}).values()
-            return sorted(shard for shard in set(shards) if not (files.folder / shard).exists())
-    return []
+    return [shard for shard in indexed_files(files.folder) if not (files.folder / shard).exists()]
 
 
 def _check_names(name: str, names: list[str], kind: Kind) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from onward._engines.interface import Command, EngineDownError, Meter, Progress
+from onward._engines.interface import Command, EngineDownError, Meter, Notices, Progress
 from onward._records.engine_messages import Abort, Done, FromEngine, Launch, Ready, Refused, Stepped, Submit
 from onward._records.errors import OnwardError
 from onward._records.framing import Unframer, frame
@@ -25,6 +25,7 @@ EMBEDDED = "onward._engines.embedded"
 class PipedEngine(asyncio.Protocol):
     reports_prefill = True
     prefills_slowly = False
+    rate_limited = False
 
     def __init__(self, module: str, settings: Settings, scratch: Path) -> None:
         self._socket, self._engines_socket = socket.socketpair()
@@ -37,6 +38,7 @@ class PipedEngine(asyncio.Protocol):
         self._unsent: list[bytes] = []
         self._lost = False
         self.meter = Meter()
+        self.notices = Notices()
         self.commands = [self._command(module, settings, scratch, rank) for rank in range(settings.engine.tp)]
 
     async def connect(self) -> Ready:
@@ -120,6 +122,7 @@ class PipedEngine(asyncio.Protocol):
             dtype=task.dtype,
             max_model_len=engine.max_model_len,
             args=engine.args,
+            splits_reasoning=task.splits_reasoning,
             rank=rank,
             ranks=engine.tp,
             neighbours=engine.neighbours,

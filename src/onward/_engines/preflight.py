@@ -9,16 +9,24 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from onward._engines.accelerators import sees_gpu
 from onward._engines.embedded.architectures import check_ranks
 from onward._engines.embedded.options import parse_dtype, parse_options
-from onward._engines.model_files import inspect_adapter, inspect_model, required_config
+from onward._engines.model_files import (
+    check_transformers_can_load,
+    inspect_adapter,
+    inspect_model,
+    required_config,
+)
 from onward._engines.servers import gguf
-from onward._engines.servers.auto import choose_engine, sees_gpu
-from onward._engines.servers.catalog import SERVERS, dialect_for, recipe_for
+from onward._engines.servers.auto import choose_engine
+from onward._engines.servers.catalog import GGUF_SERVERS, SERVERS, dialect_for, recipe_for
+from onward._engines.servers.chat_templates import Thinking, thinking_under
+from onward._engines.servers.traits import traits_of
 from onward._records.errors import OnwardError, UsageError
 from onward._records.paths import expand_home
 from onward._records.remedies import Remedy
-from onward._records.requests import Request
+from onward._records.requests import THINKING_OFF, Request
 from onward._records.settings import SIMULATED, Settings
 
 
@@ -46,7 +54,11 @@ def resolve(settings: Settings, *, has_gpu: bool | None = None) -> Resolved:
         name, reason = choose_engine(settings, has_gpu=sees_gpu() if has_gpu is None else has_gpu)
         settings, choice = replace(settings, engine=replace(engine, name=name)), f"Engine: {name} ({reason})."
     settings, has_chat_template = _with_weights(settings)
-    return Resolved(_checked(settings), has_chat_template, choice)
+    settings = _checked(settings)
+    if settings.engine.name in SERVERS:
+        settings, has_chat_template = _with_engines_template(settings, has_chat_template)
+    _check_thinking(settings)
+    return Resolved(settings, has_chat_template, choice)
 
 
 def fit(settings: Settings, requests: Sequence[Request]) -> Settings:
@@ -62,6 +74,14 @@ def fit(settings: Settings, requests: Sequence[Request]) -> Settings:
         reason = str(dialect.objection(requests[0])).rstrip(".")
         raise OnwardError(f"None of these rows can run on {dialect.recipe.title}: {reason}.")
     return settings
+
+
+def caveats(settings: Settings, requests: Sequence[Request], *, has_chat_template: bool | None) -> list[str]:
+    """What will not be as the user may expect, although the job can run."""
+    found = recipe_for(settings).caveats(requests) if settings.engine.name in SERVERS else []
+    if has_chat_template is False and any(request.chat for request in requests):
+        found.append("The model has no chat template, so prompts are sent as they are, as with --raw.")
+    return found
 
 
 def flag_remedies(settings: Settings) -> Callable[[Remedy], str | None]:
@@ -97,21 +117,43 @@ def _check_schema(schema: dict[str, Any]) -> None:
 
 def _with_weights(settings: Settings) -> tuple[Settings, bool]:
     task, name = settings.task, settings.engine.name
-    if gguf.is_gguf(task.model) and name != "llamacpp":
-        raise OnwardError(f"{task.model} is a GGUF file, which needs --engine llamacpp, not {name}.")
-    if name != "llamacpp":
+    if gguf.is_gguf(task.model) and name not in GGUF_SERVERS:
+        raise OnwardError(f"{task.model} is a GGUF file, which needs --engine {GGUF_SERVERS[0]}, not {name}.")
+    if name not in GGUF_SERVERS:
         model = inspect_model(task.model)
         return replace(settings, task=replace(task, weights=model.digest)), model.has_chat_template
     if not gguf.is_gguf(task.model):
-        raise OnwardError(f"llama.cpp needs a .gguf file as --model, which {task.model} is not.")
+        raise OnwardError(f"{SERVERS[name].title} needs a .gguf file as --model, which {task.model} is not.")
     settings = replace(settings, task=replace(task, weights=gguf.digest(Path(task.model))))
-    return settings, bool(recipe_for(settings).traits.template)
+    return settings, bool(traits_of(settings.task).template)
+
+
+def _with_engines_template(settings: Settings, model_has_template: bool) -> tuple[Settings, bool]:
+    recipe = recipe_for(settings)
+    if recipe.flags.has(*recipe.template_flags):
+        return settings, True
+    builtin = recipe.has_builtin_template(model_has_template)
+    return replace(
+        settings, engine=replace(settings.engine, has_builtin_template=builtin)
+    ), model_has_template or builtin
+
+
+def _check_thinking(settings: Settings) -> None:
+    if not settings.task.no_thinking:
+        return
+    traits = recipe_for(settings).traits if settings.engine.name in SERVERS else traits_of(settings.task)
+    if thinking_under(traits.template or "", THINKING_OFF) is Thinking.OPEN:
+        raise OnwardError(
+            f"{settings.task.model} always thinks: its chat template has no switch for that. "
+            "Leave out --no-thinking."
+        )
 
 
 def _checked(settings: Settings) -> Settings:
     task, engine = settings.task, settings.engine
     if engine.name not in SERVERS:
         check_engine(settings)
+        check_transformers_can_load(task.model)
         return replace(
             settings, task=replace(task, adapter_weights=task.adapter and inspect_adapter(task.adapter))
         )

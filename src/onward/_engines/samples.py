@@ -22,7 +22,11 @@ def some_samples(request: Request, first: int, count: int) -> Request:
 def joined(parts: list[Outcome]) -> Outcome:
     if failed := next((part for part in parts if part.error), None):
         return failed
-    choices = tuple(choice for part in parts for choice in part.choices)
+    choices = tuple(
+        replace(choice, completion_tokens=part.completion_tokens) if len(part.choices) == 1 else choice
+        for part in parts
+        for choice in part.choices
+    )
     return replace(parts[0], choices=choices, completion_tokens=sum(part.completion_tokens for part in parts))
 
 

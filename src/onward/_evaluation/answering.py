@@ -100,7 +100,9 @@ def answer(plan: Plan, benchmarks: list[Benchmark], alert: Notify) -> OnwardErro
     finally:
         job.interrupt()
         job.wait(_STOP_LIMIT_S)
-    say("\n".join(outcome_lines(replace(job.status, cut_off=0))))  # cut-offs are shown with each score
+    say(
+        "\n".join(outcome_lines(replace(job.status, cut_off=0, cut_off_thinking=0)))
+    )  # cut-offs are shown with each score
     if (error := job.error) is not None and not isinstance(error, OnwardError):
         raise error
     for each in places:

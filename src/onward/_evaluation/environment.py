@@ -11,7 +11,7 @@ import time
 import zlib
 from pathlib import Path
 
-from onward._engines.servers.auto import sees_gpu
+from onward._engines.accelerators import sees_gpu
 from onward._evaluation.locking import try_lock
 from onward._evaluation.watch import TICK_S, Watch, last_words
 from onward._records.errors import OnwardError, UsageError

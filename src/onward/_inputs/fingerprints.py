@@ -27,13 +27,13 @@ def of_ask(ask: Ask, image_sizes: Sequence[int | None]) -> int:
         "completion": ask.completion,
         "images": ask.images,
         "continuations": ask.continuations,
-        "params": ask.params,
+        "params": ask.params.sampling,
         "adapter": ask.adapter,
-        "tools": ask.tools,
-        "extra": ask.extra,
+        "tools": ask.params.tools,
+        "extra": ask.params.extra,
         "prompt_ids": ask.prompt_ids,
-        "logprobs": ask.logprobs,
-        "top_logprobs": ask.top_logprobs,
+        "logprobs": ask.params.logprobs,
+        "top_logprobs": ask.params.top_logprobs,
     }
     parts = {name: part for name, part in parts.items() if part}
     if ask.prompt and len(parts) == 1:

@@ -9,12 +9,13 @@ import msgspec
 from onward._inputs import fingerprints
 from onward._inputs.conversations import place_images
 from onward._inputs.image_references import locate, references_in
-from onward._inputs.sampling import RowSampling, read_params
+from onward._inputs.params import Params, merged, read_params
+from onward._inputs.sampling import RowSampling
 from onward._inputs.shapes import Ask, read_continuations, read_shape, text_field
 from onward._inputs.source_row import BadRow, SourceRow, Unsuited
 from onward._records.errors import NoChatTemplateError, UsageError
 from onward._records.paths import expand_home
-from onward._records.requests import Image, Request
+from onward._records.requests import THINKING_OFF, Image, Request
 from onward._records.results import ErrorCode, Outcome
 from onward._records.rows import InputRow
 from onward._records.settings import Task
@@ -32,12 +33,23 @@ class Preparer:
         """`has_chat_template` is None where it is not known, as with a URL."""
         if task.raw and task.system:
             raise UsageError("--system needs the chat template, which --raw turns off. Put it in --prompt.")
+        if task.raw and (task.tools or task.no_thinking):
+            option = "--tools" if task.tools else "--no-thinking"
+            raise UsageError(f"{option} needs the chat template, which --raw turns off.")
         self.task = task
         self.has_chat_template = has_chat_template
         self._prompt = _compile(task.prompt, "--prompt")
         self._system = _compile(task.system, "--system")
-        self._sampling = RowSampling(task.sampling)
-        self._may_be_plain = not (task.system or task.image_field)
+        self._sampling = RowSampling(task.sampling, seeded=task.seeded)
+        self._params = Params(
+            tools=task.tools,
+            logprobs=task.logprobs is not None or None,
+            top_logprobs=task.logprobs or 0,
+            extra=task.extra,
+        )
+        self._may_be_plain = (
+            not (task.system or task.image_field or task.no_thinking) and self._params == Params()
+        )
 
     @property
     def template_fields(self) -> frozenset[str]:
@@ -65,21 +77,26 @@ class Preparer:
             return request, fingerprints.of_prompt(prompt)
         ask = self._ask(source)
         found = [locate(reference, source.folder) for reference in ask.images]
+        params = self._params.overridden_by(ask.params)
+        chat = ask.prompt is not None and not (self.task.raw or ask.completion or ask.continuations)
+        if self.task.no_thinking and (chat or ask.messages) and self.has_chat_template is not False:
+            params.extra = merged({"chat_template_kwargs": THINKING_OFF}, params.extra or {})
         request = Request(
             row=row,
-            sampling=self._sampling.of(row, ask.params),
+            sampling=self._sampling.of(row, params.sampling),
             prompt=ask.prompt,
             prompt_ids=ask.prompt_ids,
-            chat=ask.prompt is not None and not (self.task.raw or ask.completion or ask.continuations),
+            chat=chat,
             messages=ask.messages,
             images=tuple(Image(place) for place, _ in found),
             continuations=tuple(ask.continuations),
             adapter=_find_adapter(ask.adapter, source.folder) if ask.adapter else self.task.adapter,
-            tools=ask.tools,
-            logprobs=ask.logprobs,
-            top_logprobs=ask.top_logprobs,
-            token_ids=ask.logprobs,  # they name the tokens in the output
-            extra=ask.extra,
+            tools=params.tools,
+            logprobs=bool(params.logprobs),
+            top_logprobs=params.top_logprobs,
+            token_ids=ask.is_batch_line and bool(ask.params.logprobs),  # its output spells tokens by id
+            extra=params.extra,
+            chosen=tuple(params.sampling),
         )
         _check_sendable(request)
         return request, fingerprints.of_ask(ask, [size for _, size in found])
@@ -99,8 +116,8 @@ class Preparer:
         ask.images = references_in(source, self.task.image_field)
         ask.continuations = read_continuations(source)
         ask.adapter = text_field(source, "adapter")
-        params = source.get_structured("params")
-        ask.params = read_params(ask.params) | ({} if params is None else read_params(params))
+        if (params := source.get_structured("params")) is not None:
+            ask.params = ask.params.overridden_by(read_params(params))
         if ask.prompt == "" and not (ask.images or ask.continuations):
             raise BadRow("--prompt gives no text for this row" if self._prompt else "`prompt` is empty")
         has_system_turn = ask.messages is not None and ask.messages[0]["role"] == "system"

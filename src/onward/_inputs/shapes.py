@@ -7,12 +7,11 @@ import msgspec
 from msgspec import Struct
 
 from onward._inputs.conversations import read_history, read_tools, read_turns, without_label
+from onward._inputs.params import Params, read_body
 from onward._inputs.source_row import BadRow, NoShape, SourceRow
-from onward._records.requests import Message, Sampling, TokenId
+from onward._records.requests import Message, TokenId
 
 _SHAPE_FIELDS = ("prompt", "messages", "conversations", "instruction")
-_BODY_SAMPLING = [name for name in Sampling.__struct_fields__ if name != "json_schema"]
-_MOST_TOP_LOGPROBS = 20  # OpenAI's limit, and vLLM's
 _BODY_UNUSED = ("model", "stream", "stream_options")  # the job has one model, and results are not streamed
 
 
@@ -26,12 +25,9 @@ class Ask(Struct, kw_only=True):
     completion: bool = False  # the row itself asks for no chat template
     images: list[str] = []
     continuations: list[str] = []
-    params: dict[str, Any] = {}
+    params: Params = msgspec.field(default_factory=Params)
     adapter: str | None = None
-    tools: list[dict[str, Any]] | None = None
-    logprobs: bool = False
-    top_logprobs: int = 0
-    extra: dict[str, Any] | None = None
+    is_batch_line: bool = False
 
 
 def read_shape(source: SourceRow) -> Ask:
@@ -74,7 +70,7 @@ def _conversation(source: SourceRow) -> Ask | None:
     for name in ("messages", "conversations", *listed):
         if (turns := source.get_structured(name)) is not None:
             messages = without_label(read_turns(turns, name))
-            return Ask(messages=messages, tools=read_tools(source.get_structured("tools")))
+            return Ask(messages=messages, params=Params(tools=read_tools(source.get_structured("tools"))))
     return None
 
 
@@ -106,14 +102,7 @@ def _batch_line(body: Any, url: Any) -> Ask:
         ask = Ask(messages=read_turns(rest.pop("messages"), "body.messages"))
     else:
         ask = _completion(rest.pop("prompt", None))
-    if "max_completion_tokens" in rest:
-        rest["max_tokens"] = rest.pop("max_completion_tokens")
-    ask.params = {name: rest.pop(name) for name in _BODY_SAMPLING if name in rest}
-    if (schema := _schema_of(rest.pop("response_format", {"type": "text"}))) is not None:
-        ask.params["json_schema"] = schema
-    ask.tools = read_tools(rest.pop("tools", None))
-    ask.logprobs, ask.top_logprobs = _logprobs(rest.pop("logprobs", False), rest.pop("top_logprobs", 0))
-    ask.extra = rest or None
+    ask.params, ask.is_batch_line = read_body(rest), True
     return ask
 
 
@@ -125,24 +114,3 @@ def _completion(prompt: Any) -> Ask:
             with contextlib.suppress(msgspec.ValidationError):
                 return Ask(prompt_ids=msgspec.convert(ids, tuple[TokenId, ...]), completion=True)
     raise BadRow("the Batch line's `body` should have `messages`, or one `prompt` as text or token ids")
-
-
-def _logprobs(wanted: Any, top: Any) -> tuple[bool, int]:
-    """A chat has a switch and a count of the likeliest tokens. A completion has the count alone."""
-    wanted, top = (wanted, top) if isinstance(wanted, bool) else (True, wanted)
-    if not (isinstance(top, int) and 0 <= top <= _MOST_TOP_LOGPROBS):
-        raise BadRow(
-            f"the Batch line can ask for the 0 to {_MOST_TOP_LOGPROBS} likeliest tokens in `logprobs`"
-        )
-    return wanted or top > 0, top
-
-
-def _schema_of(response_format: Any) -> Any:
-    match response_format:
-        case {"type": "text"}:
-            return None
-        case {"type": "json_object"}:
-            return {"type": "object"}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return schema
-    raise BadRow("`body.response_format` should be of type text, json_object, or json_schema with a `schema`")

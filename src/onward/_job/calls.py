@@ -81,7 +81,7 @@ class Numbering:
         if sampling.temperature and sampling.seed is None:
             fingerprint, sampling = fingerprint | _UNSEEDED, replace(sampling, seed=new_seed())
         row = self._rows[fingerprint] if fingerprint in self._rows else self._new_row()
-        work = replace(request, row=row, sampling=sampling)
+        work = replace(request, row=row, sampling=sampling, chosen=("temperature", *params))
         fields |= {"adapter": request.adapter} | (
             {IMAGE_COUNT: len(request.images)} if request.images else {}
         )

@@ -147,7 +147,7 @@ class Fleet:
         return replica.state
 
     def _phase(self, lane: Lane) -> Phase:
-        if lane.in_flight:
+        if lane.in_flight and not lane.replica.rate_limited:
             return Phase.WORKING
         starting = self._state(lane) in (ReplicaState.STARTING, ReplicaState.RESTARTING)
         return Phase.STARTING if starting else Phase.IDLE

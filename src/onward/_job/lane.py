@@ -63,6 +63,8 @@ class Lane:
                     tokens += event.generated
                     self._generated += event.generated
                     self._commons.recorder.generated += event.generated
+                    for text in event.notices:
+                        self._commons.recorder.notify_once(text)
                     self._answered(event.answers)
                 case Room():
                     self.inquiry.blame.wanted, self.inquiry.blame.with_queue = event.batch, event.rows
@@ -185,7 +187,7 @@ class Lane:
             raise given_up(reason, incident)
         if fault.engine_lives:
             self.inquiry.hear()
-        elif fault.kind is Kind.STALL and fault.cause != NODE_LOST:
+        elif fault.kind is Kind.STALL and fault.cause != NODE_LOST and not fault.stuck_again:
             self._pause_if_most_stalled()
 
     def _pause_if_most_stalled(self) -> None:

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from onward._diagnosis import causes
 from onward._diagnosis.causes import Retry
+from onward._engines.accelerators import variable_in_use
 from onward._engines.preflight import flag_remedies
 from onward._job.replica import NODE_LOST
 from onward._policy.blame import Blame
@@ -57,8 +58,10 @@ class Medic:
         retry = cause.retry if cause else Retry.YES
         verdict = cause.verdict if cause and cause.verdict is not Verdict.ROW else Verdict.UNKNOWN
         advice = cause.advice(self._given.engine.name) if cause else None
-        if retry is Retry.NO or fault.engine_lives:
-            return Prescription(verdict, advice, hopeless=not fault.engine_lives)
+        if fault.engine_lives or fault.stuck_again:
+            return Prescription(verdict, advice)
+        if retry is Retry.NO:
+            return Prescription(verdict, advice, hopeless=True)
         self._device_faults += verdict is Verdict.DEVICE
         wanted = cause.remedies if cause else (Remedy.LOWER_LOAD,)
         gpus = self._gpus_left(fault) if Remedy.BENCH_GPU in wanted else None
@@ -100,7 +103,7 @@ class Medic:
         if engine.is_url or (self._blame.running and not remedy.goes_in_steps):
             return None
         if remedy is Remedy.BENCH_GPU:
-            return f"benched the GPU; CUDA_VISIBLE_DEVICES={','.join(gpus)}" if gpus else None
+            return f"benched the GPU; {variable_in_use()}={','.join(gpus)}" if gpus else None
         if remedy is Remedy.PRIVATE_COMPILE_CACHE:
             return "a compile cache of its own"
         if remedy in _ACROSS_RANKS and engine.tp == 1 and not engine.command:

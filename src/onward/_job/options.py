@@ -5,7 +5,7 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,10 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from onward._engines.servers.catalog import SERVERS
+from onward._inputs.conversations import read_tools
+from onward._inputs.params import MOST_TOP_LOGPROBS, Params, read_params
+from onward._inputs.source_row import BadRow
 from onward._records.errors import OnwardError, UsageError
 from onward._records.paths import expand_home
 from onward._records.requests import Sampling
@@ -20,7 +24,7 @@ from onward._records.settings import EngineSettings, Task
 
 PathLike = str | os.PathLike[str]
 
-_ENGINES = ("auto", "torch", "vllm", "lmdeploy", "sglang", "llamacpp", "sim")
+_ENGINES = ("auto", "torch", *SERVERS, "sim")
 _DTYPE_NAMES = {
     "bf16": "bfloat16",
     "fp16": "float16",
@@ -53,6 +57,10 @@ class Options:
     seed: int | None = None
     n: int | None = None
     json_schema: PathLike | dict[str, Any] | None = None
+    params: Mapping[str, Any] | None = None
+    no_thinking: bool = False
+    logprobs: int | None = None
+    tools: PathLike | Sequence[dict[str, Any]] | None = None
     adapter: PathLike | None = None
     dtype: str = "auto"
     max_model_len: int | None = None
@@ -81,6 +89,8 @@ class Options:
         for name, value in (("model", os.fspath(self.model)), ("ray", self.ray)):
             if value == "":
                 raise UsageError(f"{flag(name)} is empty. Is a shell variable unset?")
+        if self.logprobs is not None and self.logprobs not in range(MOST_TOP_LOGPROBS + 1):
+            raise UsageError(f"--logprobs must be from 0 to {MOST_TOP_LOGPROBS}, not {self.logprobs!r}.")
         if self.response_field in ("", "onward"):
             raise UsageError(f"--response-field cannot be {self.response_field!r}.")
         for name, value in vars(self).items():
@@ -97,6 +107,7 @@ def task_of(options: Options) -> Task:
     if options.prompt is not None and options.prompt_file is not None:
         raise UsageError("Give --prompt or --prompt-file, not both.")
     dtype = str(options.dtype).lower().removeprefix("torch.")
+    params = _params_of(options)
     return Task(
         model=os.fspath(options.model),
         adapter=None if options.adapter is None else os.fspath(options.adapter),
@@ -105,7 +116,12 @@ def task_of(options: Options) -> Task:
         system=options.system,
         image_field=options.image_field,
         raw=options.raw,
-        sampling=_sampling_of(options),
+        sampling=Sampling(**params.sampling),
+        seeded=options.seed is not None or (options.params or {}).get("seed", 0) is not None,
+        extra=params.extra,
+        tools=params.tools,
+        logprobs=params.top_logprobs if params.logprobs else None,
+        no_thinking=options.no_thinking,
     )
 
 
@@ -126,6 +142,7 @@ def engine_of(options: Options) -> EngineSettings:
         stall_timeout_s=options.stall_timeout,
         start_timeout_s=options.start_timeout,
         probes=not is_url if options.probes is None else options.probes,
+        chosen=tuple(_params_of(options).sampling),
     )
     if is_url and (options.ray or options.replicas not in (None, 1 + len(more_urls))):
         option = "--ray" if options.ray else "--replicas"
@@ -165,9 +182,14 @@ def _engine_name(name: str, options: Options) -> str:
 def _checked_url(url: str) -> str:
     try:
         parts = urlsplit(url)
-        well_formed = parts.hostname and parts.port != 0 and not parts.query
+        well_formed = parts.hostname and parts.port != 0
     except ValueError:
         well_formed = False
+    if well_formed and parts.query:
+        raise UsageError(
+            "--engine takes no query (the part after ?). Give the API's root. "
+            "Azure's is https://NAME.openai.azure.com/openai/v1, which needs no api-version."
+        )
     if not well_formed or not parts.path.strip("/") or parts.path.rstrip("/").endswith("/completions"):
         raise UsageError("--engine needs the API's root, which ends in /v1, like http://localhost:8000/v1.")
     return url.rstrip("/")
@@ -182,24 +204,58 @@ def _check_command(command: str) -> None:
         raise UsageError(f"--engine-command cannot be read: {error}.") from None
 
 
-def _sampling_of(options: Options) -> Sampling:
-    given = {name: getattr(options, name) for name in _SAMPLING if getattr(options, name) is not None}
-    given |= {"stop": _several(options.stop), "json_schema": _schema_of(options.json_schema)}
+def _params_of(options: Options) -> Params:
+    """What the flags say and what --param says, which may not overlap."""
+    flagged = Params(sampling=_sampling_of(options), tools=_tools_of(options.tools))
+    if options.logprobs is not None:
+        flagged.logprobs, flagged.top_logprobs = True, int(options.logprobs)
     try:
-        return msgspec.convert(given, Sampling)
+        plain = msgspec.msgpack.decode(msgspec.msgpack.encode(options.params or {}))  # as it will travel
+        given = read_params(json.loads(json.dumps(plain, allow_nan=False)))
+    except (BadRow, TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise UsageError(f"--param cannot be read: {str(error).rstrip('.?')}.") from None
+    twice = [name for name in given.sampling if name in flagged.sampling]
+    twice += [name for name in ("tools", "logprobs") if getattr(given, name) and getattr(flagged, name)]
+    if twice:
+        raise UsageError(f"Give {flag(twice[0])} or --param {twice[0]}, not both.")
+    return given.overridden_by(flagged)
+
+
+def _sampling_of(options: Options) -> dict[str, Any]:
+    given = {name: getattr(options, name) for name in _SAMPLING}
+    given |= {
+        "stop": _several(options.stop) or None,
+        "json_schema": _json_of(options.json_schema, "--json-schema"),
+    }
+    given = {name: value for name, value in given.items() if value is not None}
+    try:
+        checked = msgspec.convert(given, Sampling)
     except msgspec.ValidationError as error:
         problem, _, name = str(error).partition(" - at `$.")
         name = re.split(r"\W", name)[0]
         raise UsageError(f"{flag(name)} cannot be {given.get(name)!r}: {problem.lower()}.") from None
+    return {name: getattr(checked, name) for name in given}
 
 
-def _schema_of(schema: PathLike | dict[str, Any] | None) -> Any:
-    if schema is None:
+def _tools_of(given: PathLike | Sequence[dict[str, Any]] | None) -> list[dict[str, Any]] | None:
+    if (tools := _json_of(given, "--tools")) is None:
         return None
+    if isinstance(tools, dict):  # a request's body, or one tool alone
+        tools = tools.get("tools", [tools])
     try:
-        return json.loads(json.dumps(schema) if isinstance(schema, dict) else _read(schema, "--json-schema"))
+        if read := read_tools(tools):
+            return read
+    except BadRow as error:
+        raise OnwardError(f"--tools {given} cannot be used: {error}.") from None
+    raise OnwardError(f"--tools {given} defines no tool.")
+
+
+def _json_of(given: object, option: str) -> Any:
+    """From a file, or from the value itself."""
+    try:
+        return json.loads(_read(given, option) if isinstance(given, str | os.PathLike) else json.dumps(given))
     except (ValueError, TypeError, RecursionError) as error:
-        raise OnwardError(f"--json-schema {schema} is not valid JSON: {error}.") from None
+        raise OnwardError(f"{option} {given} is not valid JSON: {error}.") from None
 
 
 def _read(path: PathLike, option: str) -> str:

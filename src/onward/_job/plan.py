@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from onward._engines.preflight import fit, resolve
+from onward._engines.preflight import caveats, fit, resolve
 from onward._inputs.files import find_files
 from onward._inputs.formats import short_name
 from onward._inputs.prepare import Preparer
@@ -30,7 +30,8 @@ class Plan:
     source: Source
     folder: JobFolder
     has_chat_template: bool | None  # unknown for a server
-    notes: list[str]  # for the user
+    notes: list[str]  # for the user, as are the next
+    warnings: list[str]
     fresh: bool
     retry_failed: bool
 
@@ -38,11 +39,14 @@ class Plan:
         return Preparer(task, has_chat_template=self.has_chat_template)
 
 
-def make_plan(rows: Any, options: Options) -> Plan:
-    """`options` must name an output or a job. Raises OnwardError."""
+def make_plan(rows: Any, options: Options, *, splits_reasoning: bool = False) -> Plan:
+    """`options` must name an output or a job. Raises OnwardError.
+
+    A front end that stands in for another program leaves thinking in the answer, as that program does.
+    """
     if sys.platform != "linux":
         raise OnwardError("Onward supervises its engines through /proc, and so runs jobs only on Linux.")
-    task, engine = task_of(options), engine_of(options)
+    task, engine = replace(task_of(options), splits_reasoning=splits_reasoning), engine_of(options)
     output = None if options.output is None else Path(expand_home(options.output)).absolute()
     folder = JobFolder(Path(expand_home(options.job or f"{output}.job")).absolute())
     source: Source
@@ -71,13 +75,15 @@ def make_plan(rows: Any, options: Options) -> Plan:
     placement = place(settings.engine)
     if split and placement.replicas > 1:
         split += f" The GPUs hold {placement.replicas} such replicas."
+    settings = fit(settings, requests)
     return Plan(
-        settings=fit(settings, requests) if requests else settings,
+        settings=settings,
         placement=placement,
         source=source,
         folder=folder,
         has_chat_template=resolved.has_chat_template,
         notes=[note for note in (resolved.choice, split) if note],
+        warnings=caveats(settings, requests, has_chat_template=resolved.has_chat_template),
         fresh=options.fresh,
         retry_failed=options.retry_failed,
     )

@@ -33,7 +33,7 @@ class Pulse:
             self._log_line = next(filter(None, lines), self._log_line)[:_LINE_CHARS]
 
     def shown_on(self, status: ReplicaStatus) -> ReplicaStatus:
-        if not status.in_flight:  # having nothing to say is no silence
+        if not status.in_flight or status.rate_limited:  # having nothing to say is no silence
             self._silent_s = 0.0
         if status.state in (ReplicaState.STARTING, ReplicaState.RESTARTING):
             return replace(status, starting_s=round(self._age_s, 1), log_line=self._log_line)

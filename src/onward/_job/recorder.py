@@ -39,6 +39,13 @@ class Recorder:
         self.edited = 0
         self._writer = writer
         self._on_finish = on_finish
+        self._told: set[str] = set()
+
+    def notify_once(self, text: str) -> None:
+        """However many replicas and engines come to say it."""
+        if text not in self._told:
+            self._told.add(text)
+            self.notify(Notice(text))
 
     def append(self, *new: entries.Entry) -> None:
         self._writer.append(*new)

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from msgspec.structs import replace
+
 from onward._diagnosis.endings import cause_of_exit, describe_exit
 from onward._job.placement.interface import Host, Link, Lost, Placement
 from onward._job.pulse import Pulse
@@ -51,6 +53,10 @@ class Replica:
     @property
     def unplaced(self) -> bool:
         return self._link is not None and self._link.host is None
+
+    @property
+    def rate_limited(self) -> bool:
+        return self._seen.rate_limited
 
     def find_host(self) -> Host | None:
         """Starts its supervisor, or the wait for a place for one."""
@@ -103,7 +109,7 @@ class Replica:
         status = ReplicaStatus(
             self.name, self.state, self._host_name, seen.pids, seen.rank_pids, in_flight, seen.activity
         )
-        return self._pulse.shown_on(status)
+        return self._pulse.shown_on(replace(status, rate_limited=seen.rate_limited))
 
     def _connect(self) -> Link:
         self._link = self._link or self._new_link()

@@ -49,6 +49,8 @@ def resume(history: History, task: Task) -> Resumption:
         return new_job(task)
     old = history.settings.task
     new = with_seed(task, old.sampling.seed)
+    if index.has_answers() and old.weights != SIMULATED:
+        new = replace(new, splits_reasoning=old.splits_reasoning)
     changes = _differences(old, new)
     if not changes:
         return Resumption(replace(new, weights=new.weights or old.weights))
@@ -86,12 +88,13 @@ def _differences(old: Task, new: Task) -> list[tuple[str, object, object]]:
         elif digests[0] == digests[1] != SIMULATED:  # the same files, perhaps moved
             del now[name]
     labels = {"weights": "the model's files", "adapter_weights": "the adapter's files"}
+    labels |= {"extra": "--param", "seeded": "a seed for each row"}
     return [(labels.get(name, flag(name)), was[name], now[name]) for name in now if was[name] != now[name]]
 
 
 def _comparable(task: Task) -> dict[str, object]:
     fields: dict[str, object] = msgspec.structs.asdict(task) | msgspec.structs.asdict(task.sampling)
-    del fields["sampling"]
+    del fields["sampling"], fields["splits_reasoning"]
     return fields
 
 

@@ -120,6 +120,8 @@ class Run:
             self._notify(Notice(f"{damage}{more}. Any rows that were lost there are redone."))
         for note in self.plan.notes:
             self._notify(Notice(note, routine=True))
+        for warning in self.plan.warnings:
+            recorder.notify_once(warning)
         if resumption.notice:
             self._notify(Notice(resumption.notice))
         recorder.revoke(resumption.void_rows, "settings")

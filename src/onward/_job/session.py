@@ -131,7 +131,7 @@ class Session:
             while self._waiting:
                 self._pause()
             self.close(finished=False)
-            plan = dataclasses.replace(self._run.plan, settings=settings, notes=[], fresh=False)
+            plan = dataclasses.replace(self._run.plan, settings=settings, notes=[], warnings=[], fresh=False)
             self._open(plan, time.monotonic(), first=False)
 
     def _submit(self, rows: list[InputRow]) -> _Answers:

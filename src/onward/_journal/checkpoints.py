@@ -86,7 +86,8 @@ def load(path: Path, index: RowMarks, covers_too_much: Callable[[Checkpoint], bo
                 return None
             last = checkpoint
         if last:
-            index.length, index.mark_counts = last.rows, list(last.mark_counts)
+            index.length = last.rows
+            index.mark_counts[: len(last.mark_counts)] = last.mark_counts  # an older release had fewer marks
         return last
     return None
 

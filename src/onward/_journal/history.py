@@ -113,6 +113,7 @@ class _Fold(Generic[Index]):
             errors=self.index.errors(self.total),
             cut_off=self.index.cut_off(self.total),
             looping=self.index.looping(self.total),
+            cut_off_thinking=self.index.cut_off_thinking(self.total),
         )
 
     def _read_fences(self, epochs: list[int]) -> dict[int, int]:

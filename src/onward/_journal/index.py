@@ -13,12 +13,14 @@ from onward._records.status import RowCounts
 BLOCK_ROWS = 4096  # the unit in which it grows, and in which a checkpoint saves it
 DETAIL_BYTES = 20 * BLOCK_ROWS
 
-_PENDING, _OK, _CUT_OFF, _LOOPING = range(4)
-_ANSWERS = (_OK, _CUT_OFF, _LOOPING)
-_ERRORS = {code: mark for mark, code in enumerate(ErrorCode, start=_LOOPING + 1)}
-_MARKS = _LOOPING + 1 + len(_ERRORS)
+# Checkpoints store these numbers, so a new mark takes one that is free.
+_PENDING, _OK, _CUT_OFF, _LOOPING, _THINKING, _LOOPING_THINKING = 0, 1, 2, 3, 30, 31
+_ERRORS = {code: mark for mark, code in enumerate(ErrorCode, start=4)}
+_MARKS = 32
+_CUT_OFFS = (_CUT_OFF, _LOOPING, _THINKING, _LOOPING_THINKING)
+_ANSWERS = (_OK, *_CUT_OFFS)
 _OFFSET_BITS = 44  # 16 TiB a segment, and a million runs
-_IS_ERROR = bytes(mark > _LOOPING for mark in range(256))
+_IS_ERROR = bytes(mark in _ERRORS.values() for mark in range(256))
 _IS_NO_ANSWER = bytes(mark not in _ANSWERS for mark in range(256))
 
 
@@ -44,7 +46,9 @@ class RowMarks:
         if outcome.error:
             self._mark(row, _ERRORS[outcome.error.code])
         elif outcome.finish_reason == "length":
-            self._mark(row, _LOOPING if is_looping(outcome) else _CUT_OFF)
+            thinking = any(choice.ended_while_thinking for choice in outcome.choices)
+            plain, looping = (_THINKING, _LOOPING_THINKING) if thinking else (_CUT_OFF, _LOOPING)
+            self._mark(row, looping if is_looping(outcome) else plain)
         else:
             self._mark(row, _OK)
         if row >= self.length:
@@ -65,15 +69,18 @@ class RowMarks:
         return any(self.mark_counts[mark] for mark in _ANSWERS)
 
     def failed_rows(self) -> list[int]:
-        if not any(self.mark_counts[_LOOPING + 1 :]):
+        if not any(self.mark_counts[mark] for mark in _ERRORS.values()):
             return []
         return list(compress(count(), self._marks.translate(_IS_ERROR)))
 
     def cut_off(self, total: int) -> int:
-        return self._count(_CUT_OFF, total) + self.looping(total)
+        return sum(self._count(mark, total) for mark in _CUT_OFFS)
 
     def looping(self, total: int) -> int:
-        return self._count(_LOOPING, total)
+        return self._count(_LOOPING, total) + self._count(_LOOPING_THINKING, total)
+
+    def cut_off_thinking(self, total: int) -> int:
+        return self._count(_THINKING, total) + self._count(_LOOPING_THINKING, total)
 
     def errors(self, total: int) -> dict[str, int]:
         counts = {code.value: self._count(mark, total) for code, mark in _ERRORS.items()}

@@ -4,6 +4,7 @@ import contextlib
 import json
 from typing import Any
 
+from onward._outputs.details import rated_tokens
 from onward._records.results import Choice, FinishedRow
 
 _IMPOSSIBLE = -9999.0  # how OpenAI writes a log-probability that is not finite
@@ -55,30 +56,27 @@ def _body(row: FinishedRow, key: str, model: str, chat: bool) -> dict[str, Any]:
 
 
 def _logprobs(choice: Choice, chat: bool) -> dict[str, Any] | None:
-    """An outcome knows tokens only by id, so they are spelt as under vLLM's `return_tokens_as_token_ids`."""
-    if not choice.logprobs:
+    if not (places := rated_tokens(choice)):
         return None
-    count = len(choice.logprobs)
-    tokens = [_token(token) for token in choice.token_ids or ()][:count]
-    tokens += [""] * (count - len(tokens))
-    values = [_IMPOSSIBLE if value is None else value for value in choice.logprobs]
-    tops = [{_token(token): value for token, value in top.items()} for top in choice.top_logprobs or ()]
-    if not chat:
-        return {"tokens": tokens, "token_logprobs": values, "top_logprobs": tops or None}
-    rivals = [[_rated(*pair) for pair in top.items()] for top in tops] or [[]] * count
-    places = zip(tokens, values, rivals, strict=False)
-    return {"content": [_rated(token, value) | {"top_logprobs": top} for token, value, top in places]}
+    if chat:
+        rivals = (list(map(_in_a_chat, place["top_logprobs"])) for place in places)
+        pairs = zip(places, rivals, strict=True)
+        return {"content": [_in_a_chat(place) | {"top_logprobs": top} for place, top in pairs]}
+    tops = [{top["token"]: top["logprob"] for top in place["top_logprobs"]} for place in places]
+    return {
+        "tokens": [place["token"] for place in places],
+        "token_logprobs": [_in_a_chat(place)["logprob"] for place in places],
+        "top_logprobs": tops if any(tops) else None,
+    }
 
 
-def _token(token: int) -> str:
-    return f"token_id:{token}"
-
-
-def _rated(token: str, logprob: float) -> dict[str, Any]:
-    return {"token": token, "logprob": logprob, "bytes": None}
+def _in_a_chat(rated: dict[str, Any]) -> dict[str, Any]:
+    logprob = _IMPOSSIBLE if rated["logprob"] is None else rated["logprob"]
+    return {"token": rated["token"], "logprob": logprob, "bytes": None}
 
 
 def _message(choice: Choice) -> dict[str, Any]:
+    message: dict[str, Any] = {"role": "assistant", "content": choice.text}
     if choice.tool_calls:
-        return {"role": "assistant", "content": choice.text or None, "tool_calls": choice.tool_calls}
-    return {"role": "assistant", "content": choice.text}
+        message |= {"content": choice.text or None, "tool_calls": choice.tool_calls}
+    return message | ({"reasoning": choice.reasoning} if choice.reasoning else {})

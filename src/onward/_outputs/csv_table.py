@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 import msgspec
 
 from onward._outputs.columns import check_width, in_order
+from onward._outputs.details import DETAILS
 from onward._outputs.records import Layout
 from onward._records.results import FinishedRow
 
@@ -20,14 +21,14 @@ _MAX_NUMBER_CHARS = 400  # keeps the pattern's backtracking short
 
 def write_csv(file: BinaryIO, rows: Callable[[], Iterable[FinishedRow]], layout: Layout) -> None:
     seen: dict[str, None] = {}
-    is_ascii, summary = True, [*_SUMMARY, "error_code", "error_message"]
+    is_ascii, details = True, set[str]()
     for row in rows():
         record = layout.record(row)
         seen.update(dict.fromkeys(record))
         check_width(len(seen))
         is_ascii = is_ascii and msgspec.json.encode(record).isascii()
-        if "tool_calls" not in summary and any(choice.tool_calls for choice in row.outcome.choices):
-            summary.append("tool_calls")
+        details.update(record[layout.summary])
+    summary = [*_SUMMARY, "error_code", "error_message", *filter(details.__contains__, DETAILS)]
     names = in_order(seen, layout)[:-1]
     if not is_ascii:
         file.write(codecs.BOM_UTF8)  # without it, Excel assumes the local code page

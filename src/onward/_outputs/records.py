@@ -7,7 +7,10 @@ from typing import Any
 import msgspec
 
 from onward._outputs.batch_lines import batch_line, is_batch_line
+from onward._outputs.details import details_of
 from onward._records.results import FinishedRow
+
+_IN_A_BATCH_BODY = ("logprobs",)  # and too long to give twice
 
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
 _decode_names = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
@@ -26,7 +29,8 @@ class Layout(msgspec.Struct, frozen=True):
     def record(self, row: FinishedRow) -> dict[str, Any]:
         fields = _decode(row.fields)
         if self.has_batch_lines and (is_batch_line(fields) or _is_broken_batch_line(row, fields)):
-            return batch_line(row, fields, self.model) | {self.summary: _summary(row)}
+            summary = {name: value for name, value in _summary(row).items() if name not in _IN_A_BATCH_BODY}
+            return batch_line(row, fields, self.model) | {self.summary: summary}
         return fields | {self.response: row.outcome.response, self.summary: _summary(row)}
 
     def line(self, row: FinishedRow) -> bytes:
@@ -85,7 +89,4 @@ def _summary(row: FinishedRow) -> dict[str, Any]:
         "attempts": row.attempts,
         "error": {"code": error.code.value, "message": error.message} if error else None,
     }
-    calls = [choice.tool_calls for choice in outcome.choices]
-    if any(calls):
-        summary["tool_calls"] = calls if len(calls) > 1 else calls[0]
-    return summary
+    return summary | details_of(outcome)

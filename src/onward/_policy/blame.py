@@ -100,6 +100,9 @@ class Blame:
         trial, self.running = self.running, None
         if trial is None or set(trial.rows).isdisjoint(fault.rows):
             self._suspect(fault, incident)
+        elif fault.stuck_again:  # the engine may have been damaged before the trial, which is held again
+            for each in self._siblings(trial):
+                each.incidents = [*each.incidents, incident]
         elif trial.size > 1:
             self._split(trial, fault, incident)
         else:

@@ -30,8 +30,15 @@ def looks_corrupt(outcome: Outcome) -> bool:
 def _floods(choice: Choice) -> bool:
     if choice.finish_reason != "length":
         return False
-    tail = choice.text[-_FLOOD_TAIL_CHARS:]
+    tail = (choice.text or choice.reasoning or "")[-_FLOOD_TAIL_CHARS:]
     return len(set(tail)) <= 1 or _FLOOD.search(tail) is not None
+
+
+def shows_nan(probe: Outcome) -> bool:
+    if probe.error:
+        return probe.error.message.startswith(NOT_FINITE)
+    # Token 0, which argmax picks from a row of NaN, is "!" in most byte-level vocabularies.
+    return None in (probe.choices[0].logprobs or ()) or probe.choices[0].text.startswith("!!!!")
 
 
 def flaw_in_probe(now: Outcome, healthy: Choice | None, *, text_is_stable: bool) -> str | None:
@@ -42,8 +49,7 @@ def flaw_in_probe(now: Outcome, healthy: Choice | None, *, text_is_stable: bool)
     if choice.logprobs and None in choice.logprobs:
         return NOT_FINITE
     if healthy is None:
-        # Token 0, which argmax picks from a row of NaN, is "!" in most byte-level vocabularies.
-        return f"it answers {choice.text!r}" if choice.text.startswith("!!!!") else None
+        return f"it answers {choice.text!r}" if shows_nan(now) else None
     if drift := _drift(choice, healthy):
         return f"its first token's log-probability has moved by {drift:.1f}"
     newly_flooded = _is_one_token(choice.text) and not _is_one_token(healthy.text)

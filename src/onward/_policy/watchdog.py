@@ -59,6 +59,13 @@ class Watchdog:
             return Stage.SUSPECT
         return Stage.HEALTHY
 
+    def excuse_as_compiling(self) -> bool:
+        """The silence so far was a compiler's. Return whether there is still time for that."""
+        if self._compiling_s >= _COMPILE_LIMIT_S:
+            return False
+        self._compiling_s, self.silent_s = self._compiling_s + self.silent_s, 0.0
+        return True
+
     def row_progress(self, silent_s: float) -> None:
         self._longest_row_gap_s = max(self._longest_row_gap_s, silent_s)
 

@@ -17,6 +17,7 @@ class Launch(Struct, frozen=True, kw_only=True):
     dtype: str = "auto"
     max_model_len: int | None = None
     args: tuple[str, ...] = ()  # from --engine-arg
+    splits_reasoning: bool = False
     rank: int = 0
     ranks: int = 1
     neighbours: int = 0  # other replicas that share this host's memory

@@ -36,6 +36,7 @@ class Fault(Struct, frozen=True, kw_only=True, tag=True):
     rows: tuple[int, ...] = ()  # taken off the engine unfinished, the likeliest culprit first
     exit_code: int | None = None  # negative for a signal
     engine_lives: bool = False  # only `rows` were stuck, and the engine goes on
+    stuck_again: bool = False  # only `rows` were stuck, but the engine is replaced, as it is the second time
     evidence: dict[str, str] = {}  # file name to text, without secrets
 
 

@@ -10,9 +10,8 @@ _TRIED_PERIODS = 8  # the last words may also come several times within one roun
 
 def is_looping(outcome: Outcome) -> bool:
     """Whether an answer reached its token limit while saying the same thing for the third time running."""
-    return any(
-        choice.finish_reason == "length" and _ends_in_a_loop(choice.text) for choice in outcome.choices
-    )
+    cut_off = (choice for choice in outcome.choices if choice.finish_reason == "length")
+    return any(_ends_in_a_loop(choice.text or choice.reasoning or "") for choice in cut_off)
 
 
 def _ends_in_a_loop(text: str) -> bool:

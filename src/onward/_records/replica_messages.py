@@ -41,6 +41,7 @@ class Report(Struct, frozen=True, tag=True):
     answers: list[Answer] = []
     generated: int = 0  # tokens since the last report
     log: str = ""  # what the engine has printed since then, without secrets
+    notices: list[str] = []  # for the user, who hears each text once in a run
 
 
 class Seen(Struct, frozen=True, tag=True):
@@ -49,6 +50,7 @@ class Seen(Struct, frozen=True, tag=True):
     pids: tuple[int, ...]
     rank_pids: tuple[int, ...]
     activity: str  # what a starting engine is doing
+    rate_limited: bool = False
 
 
 class Vouched(Struct, frozen=True, tag=True):

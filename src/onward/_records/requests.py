@@ -8,6 +8,9 @@ from msgspec import Meta, Struct
 # {"type": "text", "text": ...} and {"type": "image"} parts; the latter take `Request.images` in order.
 Message = dict[str, Any]
 
+# The variables by which chat templates switch thinking off: Qwen's and GLM's, and DeepSeek's and Granite's.
+THINKING_OFF = {"enable_thinking": False, "thinking": False}
+
 _CHARS_PER_TOKEN = 4
 
 TokenId = Annotated[int, Meta(ge=0, le=2**31)]
@@ -53,7 +56,7 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """
 
     row: int
-    sampling: Sampling  # whenever it is random, `seed` is this row's own
+    sampling: Sampling  # if it is random, `seed` is this row's own, unless the job is unseeded
     prompt: str | None = None
     prompt_ids: tuple[int, ...] | None = None  # with images, it holds one placeholder for each
     chat: bool = False  # send `prompt` as a user turn, if the model has a chat template
@@ -63,11 +66,12 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     continuation_ids: tuple[tuple[int, ...], ...] = ()  # these follow `prompt_ids`
     adapter: str | None = None  # a PEFT folder or hub name
     tools: list[dict[str, Any]] | None = None
-    logprobs: bool = False  # fill in `Choice.logprobs`, if the engine can
-    top_logprobs: int = 0  # fill in `Choice.top_logprobs` with this many a position
+    logprobs: bool = False  # fill in `Choice.logprobs`
+    top_logprobs: int = 0  # with this many of the likeliest tokens at each place
     prompt_logprobs: bool = False  # fill in `Outcome.prompt_logprobs`
-    token_ids: bool = False  # fill in `Choice.token_ids` and `Outcome.prompt_ids`, if the engine can
+    token_ids: bool = False  # give tokens by id, those of the prompt too, if the engine can; else by text
     extra: dict[str, Any] | None = None  # other OpenAI body fields: passed on or rejected, never dropped
+    chosen: tuple[str, ...] = ()  # the fields of `sampling` that this row sets itself
 
     @property
     def is_scored(self) -> bool:

@@ -16,6 +16,7 @@ class ErrorCode(str, Enum):
     REJECTED = "rejected"
     KILLS_ENGINE = "kills-engine"
     STALLS_ENGINE = "stalls-engine"
+    REFUSED = "refused"  # by the model, where a server says so
 
 
 class Failure(Struct, frozen=True):
@@ -31,6 +32,14 @@ class Choice(Struct, frozen=True, omit_defaults=True, gc=False):
     token_ids: tuple[int, ...] | None = None  # with the token that ended it
     top_logprobs: tuple[dict[int, float], ...] | None = None  # by token id, the likeliest first
     stop_reason: str | int | None = None  # the stop string or stop token id; None for the model's own
+    reasoning: str | None = None  # the model's thinking, which is then no part of `text`
+    completion_tokens: int | None = None  # only where a row has several choices
+    tokens: tuple[str, ...] | None = None  # beside `logprobs`, where they are not known by id
+    top_tokens: tuple[tuple[tuple[str, float], ...], ...] | None = None  # and so for `top_logprobs`
+
+    @property
+    def ended_while_thinking(self) -> bool:
+        return self.finish_reason == "length" and bool(self.reasoning) and not self.text.strip()
 
 
 class Score(Struct, frozen=True):

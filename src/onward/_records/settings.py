@@ -1,5 +1,7 @@
 """A job's settings. These are stored in job folders: add fields with defaults, and rename nothing."""
 
+from typing import Any
+
 from msgspec import Struct
 
 from onward._records.remedies import Remedy
@@ -21,12 +23,18 @@ class Task(Struct, frozen=True, kw_only=True):
     image_field: str | None = None
     raw: bool = False
     sampling: Sampling = Sampling()  # `seed` is the job's, from which each row's is derived
+    seeded: bool = True
+    extra: dict[str, Any] | None = None  # other fields for each request's body
+    tools: list[dict[str, Any]] | None = None
+    logprobs: int | None = None  # how many of the likeliest tokens to give beside each one taken
+    no_thinking: bool = False
+    splits_reasoning: bool = False  # from the answer; a job goes on as it began
 
 
 class EngineSettings(Struct, frozen=True, kw_only=True):
     """How the work gets done. Any of it may change between the runs of one job."""
 
-    name: str  # torch, vllm, lmdeploy, sglang, llamacpp, sim, command or a URL
+    name: str  # torch, sim, a server's name, command or a URL
     python: str | None = None  # the engine's own environment
     command: str | None = None
     args: tuple[str, ...] = ()
@@ -41,8 +49,10 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     probes: bool = True
     adapters: tuple[str, ...] = ()  # those that rows name, for a server that must load them as it starts
     features: tuple[str, ...] = ()  # what rows need that a server offers only with a launch flag
+    has_builtin_template: bool = False  # the engine knows a chat template for a model that brings none
+    chosen: tuple[str, ...] = ()  # the fields of `Task.sampling` that the user set, which no server may drop
     remedies: tuple[Remedy, ...] = ()  # those in force, in order; one that goes in steps may repeat
-    gpus: tuple[str, ...] | None = None  # for CUDA_VISIBLE_DEVICES; None leaves it as it is
+    gpus: tuple[str, ...] | None = None  # for CUDA_VISIBLE_DEVICES or its like; None leaves it as it is
     cores: tuple[int, ...] | None = None  # those that it may run on; None is all
     neighbours: int = 0  # other replicas that share this host's memory
 

@@ -44,6 +44,7 @@ class ReplicaStatus(Struct, frozen=True):
     starting_s: float = 0.0  # since this start began, until the engine serves
     log_line: str = ""  # the last that it has printed in that time
     silent_s: float = 0.0  # with rows in flight, and no token or answer
+    rate_limited: bool = False  # it is waiting, because its server has asked it to
 
 
 class Times(Struct):
@@ -78,3 +79,4 @@ class Status(Struct, frozen=True, kw_only=True):
     cut_off: int = 0  # answers that reached their token limit
     looping: int = 0  # those of them that were repeating themselves
     rates: Rates = Rates()
+    cut_off_thinking: int = 0  # those of `cut_off` that had not got to their answer

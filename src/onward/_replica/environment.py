@@ -4,6 +4,7 @@ import os
 import signal
 from pathlib import Path
 
+from onward._engines import accelerators
 from onward._records.remedies import Remedy
 from onward._records.settings import EngineSettings
 from onward._replica.leftovers import MARKER_VARIABLE
@@ -17,7 +18,7 @@ _TELEMETRY_OFF = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "VLLM_NO_USAGE_STATS": "1",
 }
-_COMPILE_CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT")
+COMPILE_CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT")
 
 
 def stacks_folder(scratch: Path) -> Path:
@@ -32,7 +33,7 @@ def engine_environment(
     for remedy in engine.remedies:
         variables |= _variables_for(remedy, scratch)
     if engine.gpus is not None:
-        variables["CUDA_VISIBLE_DEVICES"] = ",".join(engine.gpus)
+        variables |= accelerators.variables_for(engine.gpus)
     python_path = [str(Path(__file__).with_name("preload")), variables.get("PYTHONPATH")]
     return variables | {
         MARKER_VARIABLE: marker,
@@ -45,5 +46,5 @@ def engine_environment(
 
 def _variables_for(remedy: Remedy, scratch: Path) -> dict[str, str]:
     if remedy is Remedy.PRIVATE_COMPILE_CACHE:
-        return {name: str(scratch / name.lower()) for name in _COMPILE_CACHES}
+        return {name: str(scratch / name.lower()) for name in COMPILE_CACHES}
     return dict([remedy.variable]) if remedy.variable else {}

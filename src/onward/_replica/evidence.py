@@ -15,17 +15,20 @@ import psutil
 from onward._diagnosis import stacks, tools
 from onward._diagnosis.endings import memory_events
 from onward._diagnosis.secrets import without_secrets
+from onward._engines.servers.catalog import PYTHON_SERVERS
 from onward._records.settings import Settings
 from onward._records.version import VERSION
-from onward._replica import gauges, linux
+from onward._replica import compilers, gauges, linux
 from onward._replica.environment import STACK_SIGNAL
 from onward._replica.processes import ProcessTree
 
 _DUMP_WAIT_S = 1.0
 _DUMP_POLL_S = 0.05
+_BUSY_CPU_S = 0.02  # used while the stacks are dumped, which takes at least two polls
 _MOST_PROCESSES = 64
-_PACKAGES = ("torch", "transformers", "peft", "vllm", "lmdeploy", "sglang", "triton", "nvidia-nccl-cu12")
-_TUNING_PREFIXES = ("CUDA_", "NCCL_", "GLOO_", "TORCH_", "PYTORCH_", "VLLM_", "SGLANG_", "LMDEPLOY_", "OMP_")
+_PACKAGES = ("torch", "transformers", "peft", *PYTHON_SERVERS, "triton", "nvidia-nccl-cu12")
+_LIBRARIES = ("cuda", "hip", "rocr", "ascend", "nccl", "gloo", "torch", "pytorch", "omp", *PYTHON_SERVERS)
+_TUNING_PREFIXES = tuple(f"{name.upper()}_" for name in _LIBRARIES)
 
 
 @dataclass(frozen=True)
@@ -33,11 +36,15 @@ class Evidence:
     files: dict[str, str]
     odd_rank: int | None = None
     odd_frame: str | None = None
+    compiling: bool = False
 
 
-def take_evidence(tree: ProcessTree, settings: Settings, *, wake_stopped: bool = False) -> Evidence:
+def take_evidence(
+    tree: ProcessTree, settings: Settings, *, wake_stopped: bool = False, silent_s: float = 0.0
+) -> Evidence:
     """A stopped process can dump its stack only if woken, which is fair once it is about to be killed."""
     members = tree.members[:_MOST_PROCESSES]
+    began_at, cpu_before_s = time.monotonic(), list(map(gauges.cpu_s, members))
     files = {"setup.json": _setup(settings)}
     files["processes.txt"] = "".join(_describe(member, tree.rank_of(member.pid)) for member in members)
     with ThreadPoolExecutor(len(members) + 1) as pool:
@@ -58,7 +65,12 @@ def take_evidence(tree: ProcessTree, settings: Settings, *, wake_stopped: bool =
     odd = stacks.odd_rank(by_rank)
     files["stacks.txt"] = stacks.describe_groups(by_rank)
     frame = next(iter(by_rank[odd or 0]), None) if odd is not None or len(by_rank) == 1 else None
-    return Evidence({name: text for name, text in files.items() if text}, odd, frame)
+    compiling = any(
+        compilers.works_inside(member, dumps[member.pid], within_s=silent_s + time.monotonic() - began_at)
+        for member, before_s in zip(members, cpu_before_s, strict=True)
+        if silent_s and gauges.cpu_s(member) - before_s >= _BUSY_CPU_S
+    )
+    return Evidence({name: text for name, text in files.items() if text}, odd, frame, compiling)
 
 
 def _dump_all(

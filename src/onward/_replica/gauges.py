@@ -5,9 +5,8 @@ import contextlib
 import psutil
 
 from onward._policy.startup import Vitals
-from onward._replica import linux
+from onward._replica import compilers, linux
 
-_COMPILERS = {"cc1", "cc1plus", "cicc", "clang", "clang++", "g++", "gcc", "hipcc", "ninja", "nvcc", "ptxas"}
 _STARVED_NS = 100_000_000  # a sleeping process's rare wake-ups say nothing, however late each one is
 
 
@@ -22,23 +21,25 @@ def stopped(processes: list[psutil.Process]) -> list[int]:
     return [process.pid for process in processes if state_of(process) == psutil.STATUS_STOPPED]
 
 
-def compiling(processes: list[psutil.Process]) -> bool:
-    compilers = (
-        process for process in processes if linux.read_proc(process.pid, "comm").strip() in _COMPILERS
-    )
-    return any(state_of(compiler) == psutil.STATUS_RUNNING for compiler in compilers)
+def cpu_s(process: psutil.Process) -> float:
+    try:
+        return sum(process.cpu_times()[:2])
+    except psutil.Error:
+        return 0.0
 
 
 def vitals(processes: list[psutil.Process], *, log_bytes: int, steps: int) -> Vitals:
-    cpu_s, read, written, memory = 0.0, 0, 0, 0
+    busy_s, read, written, memory = 0.0, 0, 0, 0
     for process in processes:
         with contextlib.suppress(psutil.Error, OSError, ValueError), process.oneshot():
-            cpu_s += sum(process.cpu_times()[:4])
+            busy_s += sum(process.cpu_times()[:4])
             memory += process.memory_info().rss
             io = process.io_counters()
-            read += io.read_chars + io.read_bytes
+            read += io.read_chars + io.read_bytes + linux.paged_in_bytes(process.pid)
             written += io.write_chars
-    return Vitals(cpu_s, read, written - log_bytes, memory, log_bytes, steps, compiling(processes))
+    return Vitals(
+        busy_s, read, written - log_bytes, memory, log_bytes, steps, compilers.program_runs(processes)
+    )
 
 
 class CpuShare:

@@ -18,7 +18,7 @@ from onward._policy.window import MOST_SEQUENCES, Window
 from onward._records.engine_messages import Refused
 from onward._records.errors import OnwardError
 from onward._records.incidents import Fault, Kind
-from onward._records.replica_messages import Report, Room, Run, Seen, Start, Vouched
+from onward._records.replica_messages import Answer, Report, Room, Run, Seen, Start, Vouched
 from onward._replica import gauges, leftovers, linux
 from onward._replica.admission import Admission
 from onward._replica.evidence import Evidence, take_evidence
@@ -66,7 +66,7 @@ class Life:
         self._engine = make_engine(self._settings, rendezvous, after_fault=start.after_fault)
         uplink.redact.add(secret for command in self._engine.commands for secret in command.secrets)
         doubt = self.probe_wanted.set if self._settings.engine.probes else None
-        self._workload = Workload(self._engine, watchdog, deliver=uplink.answer, doubt=doubt, fail=self._fail)
+        self._workload = Workload(self._engine, watchdog, deliver=self._deliver, doubt=doubt, fail=self._fail)
         self._prober = Prober(self._engine, self._settings, learned.baseline)
         self._sentry = Sentry(self._tree, self._workload, self._prober, watchdog, self._engine.meter)
         quiet_limit_s = self._settings.engine.start_timeout_s or QUIET_LIMIT_S * start.patience
@@ -76,6 +76,7 @@ class Life:
         self._room: Room | None = None
         self._reported_tokens = 0
         self._accepting = False
+        self._stuck_rows: set[int] = set()  # cancelled on this engine, and not answered since
 
     def run(self, message: Run) -> None:
         if self._accepting:
@@ -105,6 +106,12 @@ class Life:
             await work
         except Exception as error:
             self._fail(error)
+
+    def _deliver(self, answer: Answer, can_wait: bool) -> None:
+        if notices := self._engine.notices.take():  # first, or the job could end before it has heard them
+            self._uplink.send(Report(notices=list(map(self._uplink.redact, notices))))
+        self._stuck_rows.discard(answer.row)
+        self._uplink.answer(answer, can_wait)
 
     def _fail(self, error: Exception) -> None:
         self._failure = self._failure or error
@@ -161,7 +168,12 @@ class Life:
                 ticked_at += elapsed_s
                 if (fault := self._tick(elapsed_s)) and not fault.engine_lives:
                     return fault
+                if fault and self._stuck_rows and self._engine.commands:
+                    # A part of the engine that probes do not pass may have hung, such as its image encoder.
+                    summary = f"{fault.summary}; it is the second time"
+                    return replace(fault, summary=summary, engine_lives=False, stuck_again=True)
                 if fault:
+                    self._stuck_rows.update(fault.rows)
                     self._workload.withdraw(fault.rows)
                     self._uplink.send(self._with_evidence(fault, await self._evidence(fault)))
             with contextlib.suppress(asyncio.TimeoutError):
@@ -175,12 +187,16 @@ class Life:
             return None
         if self._startup:
             return self._sentry.starting(elapsed_s, self._startup, self._log.total_bytes)
+        early = self._early_evidence
+        if early and early.done() and early.result().compiling and self._watchdog.excuse_as_compiling():
+            self._early_evidence = None
+            self._sentry.calm()
         fault = self._sentry.serving(elapsed_s)
         self._report_room()
         if self._sentry.stage is Stage.SUSPECT and not self._early_evidence:
             # Taken now so that the kill, if it comes, comes on time.
             self._early_evidence = asyncio.ensure_future(
-                asyncio.to_thread(take_evidence, self._tree, self._settings)
+                asyncio.to_thread(take_evidence, self._tree, self._settings, silent_s=self._watchdog.silent_s)
             )
         elif self._sentry.stage is Stage.HEALTHY and not fault:
             self._early_evidence = None
@@ -194,9 +210,11 @@ class Life:
     def _report(self, *, last: bool = False) -> None:
         tokens = self._engine.meter.tokens
         generated, self._reported_tokens = tokens - self._reported_tokens, tokens
-        self._uplink.send(Report(generated=generated, log=self._log.read_new(last=last)))
+        notices = list(map(self._uplink.redact, self._engine.notices.take()))
+        self._uplink.send(Report(generated=generated, log=self._log.read_new(last=last), notices=notices))
         pids = tuple(sorted(member.pid for member in self._tree.members))
-        seen = Seen(pids, self._tree.rank_pids, self._startup.activity if self._startup else "")
+        activity = self._startup.activity if self._startup else ""
+        seen = Seen(pids, self._tree.rank_pids, activity, self._engine.rate_limited)
         if seen != self._seen and not last:
             self._seen = seen
             self._uplink.send(seen)
@@ -206,7 +224,8 @@ class Life:
         if error is None:
             return None
         if isinstance(error, CorruptError):
-            return Fault(kind=Kind.CORRUPT, cause="nan-logits", summary=f"the engine failed a probe: {error}")
+            cause = "nan-logits" if error.is_nan else "unknown"
+            return Fault(kind=Kind.CORRUPT, cause=cause, summary=f"the engine failed a probe: {error}")
         if not isinstance(error, EngineDownError):
             raise error
         if not self._engine.commands and self._startup and not self._start.after_fault:
@@ -220,7 +239,7 @@ class Life:
 
     async def _document(self, fault: Fault) -> Fault:
         self._accepting = False
-        fault = replace(fault, rows=self._workload.suspects())
+        fault = fault if fault.stuck_again else replace(fault, rows=self._workload.suspects())
         await self._workload.close()
         evidence = await self._evidence(fault)
         self._report(last=True)

@@ -51,6 +51,12 @@ def zombie_code(pid: int) -> int | None:
     return os.waitstatus_to_exitcode(int(fields[49])) if len(fields) > 49 and fields[0] == "Z" else None
 
 
+def paged_in_bytes(pid: int) -> int:
+    """At least: one major fault may read many pages."""
+    fields = read_proc(pid, "stat").rpartition(")")[2].split()
+    return int(fields[9]) * resource.getpagesize() if len(fields) > 9 else 0
+
+
 def run_and_wait_ns(pid: int) -> tuple[int, int]:
     """How long its threads have run, and how long they have waited for a CPU to run on."""
     ran = waited = 0

@@ -9,7 +9,12 @@ from onward._replica.evidence import Evidence
 
 
 def with_odd_rank(fault: Fault, evidence: Evidence, *, processes: int) -> Fault:
-    if fault.kind is not Kind.STALL or fault.rank is not None or fault.cause == "rank-stall":
+    if (
+        fault.kind is not Kind.STALL
+        or fault.stuck_again
+        or fault.rank is not None
+        or fault.cause == "rank-stall"
+    ):
         return fault
     place = f" in {evidence.odd_frame}" if evidence.odd_frame else ""
     if evidence.odd_rank is not None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from onward._engines.interface import Engine, EngineDownError, Progress
-from onward._policy.soundness import flaw_in_probe
+from onward._policy.soundness import flaw_in_probe, shows_nan
 from onward._records.requests import Request, Sampling
 from onward._records.results import NOT_FINITE, Choice, Outcome
 from onward._records.settings import Settings
@@ -19,7 +19,9 @@ _SHORTEST_PROBE = replace(RAW_PROBE, prompt="1")
 
 
 class CorruptError(Exception):
-    pass
+    def __init__(self, flaw: str, outcome: Outcome) -> None:
+        super().__init__(flaw)
+        self.is_nan = shows_nan(outcome)
 
 
 @dataclass
@@ -52,12 +54,14 @@ class Prober:
         self.cost_s = time.monotonic() - began
 
     async def check(self, *, same_engine: bool = True) -> None:
-        baseline = self._baseline
-        outcome = await self._ask(baseline.request or self._forms[0])
-        if flaw := flaw_in_probe(
-            outcome, baseline.answer, text_is_stable=baseline.text_is_stable and same_engine
-        ):
-            raise CorruptError(flaw)
+        """One odd answer proves nothing: a batch or a load balancer can change it. NaN needs no second."""
+        baseline, stable = self._baseline, self._baseline.text_is_stable and same_engine
+        for is_second in (False, True):
+            outcome = await self._ask(baseline.request or self._forms[0])
+            if not (flaw := flaw_in_probe(outcome, baseline.answer, text_is_stable=stable)):
+                break
+            if is_second or shows_nan(outcome):
+                raise CorruptError(flaw, outcome)
         if not same_engine:
             baseline.text_is_stable &= outcome.choices[0] == baseline.answer
 
@@ -75,7 +79,7 @@ class Prober:
         else:
             raise EngineDownError(f"it refused a test request: {refusals[0]}")
         if flaw := flaw_in_probe(outcome, None, text_is_stable=False):
-            raise CorruptError(flaw)
+            raise CorruptError(flaw, outcome)
         answer = outcome.choices[0]
         # Text is the weaker witness, so it is called only where there is no other and it repeats.
         stable = not answer.logprobs and (await self._ask(request)).choices == outcome.choices
@@ -91,4 +95,6 @@ class Prober:
         finally:
             self.in_flight -= 1
         self.progress.steps += 1
-        return outcome
+        # A reasoning model spends all of a probe's tokens on thinking.
+        whole = (replace(each, text=(each.reasoning or "") + each.text) for each in outcome.choices)
+        return replace(outcome, choices=tuple(whole))

@@ -10,7 +10,7 @@ from onward._engines.interface import Meter
 from onward._policy.startup import StartupWatch
 from onward._policy.watchdog import Stage, Watchdog, counted_time
 from onward._records.incidents import Fault, Kind
-from onward._replica import gauges
+from onward._replica import compilers, gauges
 from onward._replica.prober import Prober
 from onward._replica.processes import Exit, ProcessTree
 from onward._replica.workload import Workload
@@ -79,7 +79,7 @@ class Sentry:
             return self._stuck(stuck) if stuck else None
         unread_chars = self._workload.unread_chars()
         self.stage = watchdog.silence(
-            tick_s, compiling=gauges.compiling(self._tree.members), unread_chars=unread_chars
+            tick_s, compiling=compilers.program_runs(self._tree.members), unread_chars=unread_chars
         )
         if self.stage is Stage.HEALTHY:
             return None

@@ -23,6 +23,7 @@ _MOST_GRID_LINES = 8
 _LOOKS = {
     Condition.SERVING: ("■", "green"),
     Condition.IDLE: (".", "dim"),
+    Condition.RATE_LIMITED: ("=", "yellow"),
     Condition.STARTING: ("~", "cyan"),
     Condition.RESTARTING: ("+", "yellow"),
     Condition.SILENT: ("!", "red"),

@@ -16,6 +16,7 @@ class Condition(str, Enum):
     SILENT = "silent"
     RESTARTING = "restarting"
     BENCHED = "benched"
+    RATE_LIMITED = "rate-limited"
     STARTING = "starting"
     IDLE = "idle"
     STOPPED = "stopped"
@@ -27,12 +28,20 @@ def condition_of(replica: ReplicaStatus) -> Condition:
         return Condition(replica.state.value)
     if not replica.in_flight:
         return Condition.IDLE
+    if replica.rate_limited:
+        return Condition.RATE_LIMITED
     return Condition.SILENT if replica.silent_s >= _SILENT_S else Condition.SERVING
 
 
 def worst_first(replicas: Sequence[ReplicaStatus]) -> list[ReplicaStatus]:
     """Those that are in trouble or starting."""
-    order = [Condition.SILENT, Condition.RESTARTING, Condition.BENCHED, Condition.STARTING]
+    order = [
+        Condition.SILENT,
+        Condition.RESTARTING,
+        Condition.BENCHED,
+        Condition.RATE_LIMITED,
+        Condition.STARTING,
+    ]
     return [replica for condition in order for replica in replicas if condition_of(replica) is condition]
 
 
@@ -42,6 +51,8 @@ def replica_text(replica: ReplicaStatus) -> str:
     if condition in (Condition.SERVING, Condition.SILENT):
         text += f" for {duration(replica.silent_s)}" if condition is Condition.SILENT else ""
         detail = f"{counted(replica.in_flight, 'row')} in flight"
+    elif condition is Condition.RATE_LIMITED:
+        detail = f"{counted(replica.in_flight, 'row')} waiting"
     elif condition in (Condition.STARTING, Condition.RESTARTING):
         text += f" for {duration(replica.starting_s)}" if replica.starting_s >= 1 else ""
         detail = " | ".join(part for part in (detail, replica.log_line) if part not in ("", "starting"))

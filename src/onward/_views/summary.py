@@ -25,6 +25,8 @@ def pace_text(status: Status) -> str:
     if Condition.SERVING not in conditions:
         if silences := [one.silent_s for one in status.replicas if condition_of(one) is Condition.SILENT]:
             return f"no output for {duration(min(silences))}"
+        if Condition.RATE_LIMITED in conditions:
+            return "paused by the server's rate limit"
         if Condition.IDLE not in conditions and status.rows.pending:
             return "waiting for an engine"
     left = "time left unknown" if rates.left_s is None else f"{duration(rates.left_s)} left"
@@ -67,6 +69,11 @@ def outcome_lines(status: Status) -> list[str]:
         looping = f", {status.looping:,} of them in a loop" if status.looping else ""
         lines.append(
             f"Cut off: {counted(status.cut_off, 'answer')} at the token limit (--max-tokens){looping}."
+        )
+    if status.cut_off_thinking:
+        lines.append(
+            f"Cut off while thinking: {status.cut_off_thinking:,} of those, which have no answer. "
+            "Raise --max-tokens, or add --no-thinking."
         )
     if status.incidents:
         lines.append(f"Incidents: {len(status.incidents):,} ({_causes_text(status.incidents)}).")

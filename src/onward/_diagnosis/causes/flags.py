@@ -2,79 +2,28 @@
 
 import re
 
-ENGINE_TITLES = {
-    "vllm": "vLLM",
-    "lmdeploy": "LMDeploy",
-    "sglang": "SGLang",
-    "llamacpp": "llama.cpp",
-    "torch": "Onward's torch engine",
-    "transformers": "transformers",
-}
+from onward._engines.servers.catalog import SERVERS
 
-_FLAGS = {
-    "memory_share": {
-        "vllm": "--gpu-memory-utilization",
-        "lmdeploy": "--cache-max-entry-count",
-        "sglang": "--mem-fraction-static",
-        "torch": "--engine-arg=--kv-cache-gb",
+ENGINE_TITLES = {name: spec.title for name, spec in SERVERS.items()}
+ENGINE_TITLES |= {"torch": "Onward's torch engine", "transformers": "transformers"}
+
+_SPELLINGS = {name: spec.spellings for name, spec in SERVERS.items()} | {
+    "torch": {
+        "memory_share": "--engine-arg=--kv-cache-gb",
+        "batch": "--concurrency",
+        "prefill": "--engine-arg=--step-tokens",
+        "context": "--max-model-len",
+        "tp": "--tp",
+        "step_limit": "--stall-timeout",
+        "dtype": "--dtype",
+        "upgrade": "pip install -U transformers",
     },
-    "batch": {
-        "vllm": "--max-num-seqs",
-        "lmdeploy": "--max-batch-size",
-        "sglang": "--max-running-requests",
-        "llamacpp": "--parallel",
-        "torch": "--concurrency",
-        "transformers": "the batch size",
-    },
-    "prefill": {
-        "vllm": "--max-num-batched-tokens",
-        "lmdeploy": "--max-prefill-token-num",
-        "sglang": "--chunked-prefill-size",
-        "llamacpp": "--ubatch-size",
-        "torch": "--engine-arg=--step-tokens",
-    },
-    "context": {
-        "vllm": "--max-model-len",
-        "lmdeploy": "--session-len",
-        "sglang": "--context-length",
-        "llamacpp": "--ctx-size",
-        "torch": "--max-model-len",
-    },
-    "tp": {"vllm": "--tensor-parallel-size", "lmdeploy": "--tp", "sglang": "--tp-size", "torch": "--tp"},
-    "pipeline": {"vllm": "--pipeline-parallel-size"},
-    "gpu_layers": {"llamacpp": "--n-gpu-layers"},
-    "eager": {
-        "vllm": "--enforce-eager",
-        "lmdeploy": "--eager-mode",
-        "sglang": "--disable-decode-cuda-graph --disable-prefill-cuda-graph",
-    },
-    "no_custom_all_reduce": {"vllm": "--disable-custom-all-reduce", "sglang": "--disable-custom-all-reduce"},
-    "other_backend": {"lmdeploy": "--backend pytorch"},
-    "step_limit": {
-        "vllm": "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS",
-        "sglang": "--watchdog-timeout",
-        "torch": "--stall-timeout",
-    },
-    "port": {"vllm": "--port", "lmdeploy": "--server-port", "sglang": "--port", "llamacpp": "--port"},
-    "dtype": {
-        "vllm": "--dtype",
-        "lmdeploy": "--dtype",
-        "sglang": "--dtype",
-        "torch": "--dtype",
-        "transformers": "torch_dtype",
-    },
-    "lora_rank": {"vllm": "--max-lora-rank", "sglang": "--max-lora-rank"},
-    "spawn": {"vllm": "VLLM_WORKER_MULTIPROC_METHOD=spawn"},
-    "node_address": {"vllm": "VLLM_HOST_IP"},
-    "upgrade": {
-        "vllm": "pip install -U vllm transformers",
-        "lmdeploy": "pip install -U lmdeploy transformers",
-        "sglang": "pip install -U sglang transformers",
-        "torch": "pip install -U transformers",
-        "transformers": "pip install -U transformers",
+    "transformers": {
+        "batch": "the batch size",
+        "dtype": "torch_dtype",
+        "upgrade": "pip install -U transformers",
     },
 }
-_SERVERS = ("vllm", "lmdeploy", "sglang", "llamacpp")  # all of them are named when the engine is not known
 _SETTING = re.compile(r"\{(\w+)\}")
 
 
@@ -85,10 +34,10 @@ def spell(sentence: str, engine: str | None) -> str | None:
 
 
 def _spelling(setting: str, engine: str | None) -> str | None:
-    flags = _FLAGS[setting]
-    if engine in ENGINE_TITLES:
-        return flags.get(engine)
+    if engine in _SPELLINGS:
+        return _SPELLINGS[engine].get(setting)
     users: dict[str, list[str]] = {}
-    for server in filter(flags.__contains__, _SERVERS):
-        users.setdefault(flags[server], []).append(ENGINE_TITLES[server])
+    for spec in SERVERS.values():  # the engine is not known
+        if setting in spec.spellings:
+            users.setdefault(spec.spellings[setting], []).append(spec.title)
     return " or ".join(f"{flag} ({', '.join(titles)})" for flag, titles in users.items())

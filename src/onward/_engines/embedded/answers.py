@@ -1,9 +1,11 @@
 """What a sequence is for: writing one choice of a row, or scoring given tokens."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from onward._engines.embedded.grammar import Grammar
@@ -34,6 +36,7 @@ class Writing:
     transcript: Transcript
     grammar: Grammar | None
     bias: Tensor | None
+    tidy: Callable[[Choice], Choice]  # gives the result its last form
     readings: list[Reading] = field(default_factory=list)
     result: Choice | None = None
 
@@ -78,14 +81,27 @@ class Writing:
 
     def _finish(self, reason: str, stop: str | int | None = None) -> None:
         request, readings = self.request, self.readings
-        self.result = Choice(
+        choice = Choice(
             self.transcript.text,
             reason,
             logprobs=tuple(each.logprob for each in readings) if request.logprobs else None,
             token_ids=tuple(each.token for each in readings) if request.token_ids else None,
             top_logprobs=tuple(each.likeliest for each in readings) if request.top_logprobs else None,
             stop_reason=stop,
+            completion_tokens=len(readings) if request.sampling.n > 1 else None,
         )
+        if (request.logprobs or request.top_logprobs) and not request.token_ids:
+            spell = self.transcript.spell
+            tops = (
+                tuple((spell(token), value) for token, value in each.likeliest.items()) for each in readings
+            )
+            choice = replace(
+                choice,
+                tokens=tuple(spell(each.token) for each in readings),
+                top_logprobs=None,
+                top_tokens=tuple(tops) if request.top_logprobs else None,
+            )
+        self.result = self.tidy(choice)
 
 
 @dataclass(eq=False)

@@ -2,6 +2,7 @@
 
 import secrets
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from onward._engines.embedded.answers import Answer, Scoring, Writing
@@ -10,6 +11,7 @@ from onward._engines.embedded.prompts import Prompt, Prompter
 from onward._engines.embedded.sequence import Sequence
 from onward._engines.embedded.steering import Steering, steering_of
 from onward._engines.embedded.transcript import Transcript, Vocabulary
+from onward._engines.thinking import opens_thinking, with_thinking_apart
 from onward._records.requests import Request
 from onward._records.results import ErrorCode, Outcome, RowError
 
@@ -54,6 +56,7 @@ class RowBuilder:
     grammars: Grammars
     context: int
     context_note: str  # why the context is shorter than the model's own, if it is
+    splits_reasoning: bool = False
 
     def build(self, ticket: int, request: Request) -> Row:
         """Raises RowError."""
@@ -77,6 +80,7 @@ class RowBuilder:
         bias = steering.bias(self.vocabulary.size)
         room = min(sampling.max_tokens, self.context - length)
         lead_in = [] if prompt.is_chat else prompt.tokens[-_LEAD_IN_TOKENS:]
+        split = partial(with_thinking_apart, opened=opens_thinking(prompt.text or ""))
         return [
             Writing(
                 sequence=_sequence(request, prompt, prompt.tokens.copy(), length - 1, room),
@@ -87,6 +91,7 @@ class RowBuilder:
                 transcript=Transcript(self.vocabulary, sampling, lead_in),
                 grammar=grammar.copy() if grammar else None,
                 bias=bias,
+                tidy=split if self.splits_reasoning and prompt.is_chat else lambda choice: choice,
             )
             for choice in range(sampling.n)
         ]

@@ -180,6 +180,7 @@ def assemble(
         Grammars(loaded.tokenizer, size, loaded.end_tokens),
         context,
         note,
+        launch.splits_reasoning,
     )
     backend = _backend(loaded, blocks, options)
     engine = Engine(builder, backend, send)

@@ -17,6 +17,10 @@ class Vocabulary:
     def decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
+    def spell(self, token: int) -> str:
+        """After itself, since SentencePiece drops the space of a text's first token."""
+        return self.decode([token, token]).removeprefix(self.decode([token]))
+
 
 class Transcript:
     def __init__(self, vocabulary: Vocabulary, sampling: Sampling, lead_in: list[int]) -> None:
@@ -30,6 +34,9 @@ class Transcript:
     @property
     def text(self) -> str:
         return self._decode(self._shown)[: self._cut]
+
+    def spell(self, token: int) -> str:
+        return self._vocabulary.spell(token)
 
     def exempt(self) -> None:
         """Let no stop string count that ends in the text so far."""

@@ -10,23 +10,12 @@ from onward._engines.http.dialect import Body
 from onward._records.requests import Image, Message, Request, Sampling
 
 _NEUTRAL = asdict(Sampling())
+_SPELT_OUT = ("max_tokens", "temperature", "top_p", "top_k", "json_schema")
 # Hosted APIs refuse fields that they do not know, so these go only when asked for. vLLM spells them so.
-_OPTIONAL = (
-    "n",
-    "stop",
-    "seed",
-    "presence_penalty",
-    "frequency_penalty",
-    "ignore_eos",
-    "min_p",
-    "repetition_penalty",
-    "min_tokens",
-    "stop_token_ids",
-    "skip_special_tokens",
-)
+_OPTIONAL = tuple(name for name in _NEUTRAL if name not in _SPELT_OUT)
 
 
-def asked_for(sampling: Sampling, names: Iterable[str]) -> Body:
+def asked_for(sampling: Sampling, names: Iterable[str] = _NEUTRAL) -> Body:
     """Those of these fields that are not at their neutral values."""
     return {name: value for name in names if (value := getattr(sampling, name)) != _NEUTRAL[name]}
 
@@ -34,12 +23,9 @@ def asked_for(sampling: Sampling, names: Iterable[str]) -> Body:
 def generation_body(request: Request, model: str, *, chat: bool) -> Body:
     sampling = request.sampling
     # Servers fill in what is left out from the model's own defaults, which would make greedy sample.
-    body: Body = {
-        "model": model,
-        "max_tokens": sampling.max_tokens,
-        "temperature": sampling.temperature,
-        "top_p": sampling.top_p,
-    }
+    body: Body = {"model": model, "max_tokens": sampling.max_tokens, "temperature": sampling.temperature}
+    if sampling.temperature:
+        body["top_p"] = sampling.top_p
     body |= {"messages": messages_of(request)} if chat else {"prompt": prompt_of(request)}
     body |= asked_for(sampling, _OPTIONAL)
     if sampling.top_k > 0:

@@ -2,12 +2,12 @@
 
 import json
 import math
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
-from onward._engines.http.refusals import RetryableError, refusal_in_stream
+from onward._engines.http.refusals import ErrorInReply, RetryableError
 
 # JSON's integers have no limit, but an outcome travels as MessagePack, whose integers do.
 Int32 = Annotated[int, Meta(ge=-(2**31), le=2**31)]
@@ -24,11 +24,20 @@ class ToolCall(Struct):
     function: Function | None = None
 
 
+class Part(Struct):
+    """Mistral gives a reasoning model's content in these."""
+
+    text: str | None = None
+    thinking: "list[Part] | None" = None
+
+
 class Delta(Struct):
-    content: str | None = None
+    content: str | list[Part] | None = None
+    refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] | None = None
+    gen_tokens: list[Int32] | None = None  # LMDeploy 0.12
 
 
 class Token(Struct):
@@ -40,6 +49,7 @@ class Token(Struct):
 
 class Logprobs(Struct):
     content: list[Token] | None = None  # the form for chats; the rest is that for completions
+    tokens: list[str] | None = None
     token_logprobs: list[float | None] | None = None
     top_logprobs: list[dict[str, float | None] | None] | None = None
     text_offset: list[int] | None = None
@@ -80,28 +90,35 @@ class Chunk(Struct):
     usage: Usage | None = None
     error: Any = None
     object: str | None = None
+    code: Any = None  # of an error
     prompt_token_ids: list[Int32] | None = None  # vLLM
     sglext: AllIds | None = None  # SGLang
     timings: Timings | None = None  # llama.cpp, as is the next
     prompt_progress: Any = None
 
 
-_decode = msgspec.json.Decoder(Chunk).decode
+C = TypeVar("C", bound=Chunk)
+
+_DECODER = msgspec.json.Decoder(Chunk)
 
 
 def parse_chunk(data: bytes) -> Chunk:
-    """Raises RetryableError, or whatever an error in the chunk means."""
+    """Raises RetryableError."""
+    return parse_as(_DECODER, data)
+
+
+def parse_as(decoder: msgspec.json.Decoder[C], data: bytes) -> C:
     try:
         try:
-            chunk = _decode(data)
+            chunk = decoder.decode(data)
         except ValueError:
             # Python servers write NaN and -Infinity, and a token may end in half a character.
             loose = json.dumps(json.loads(data.decode(errors="replace")), ensure_ascii=False)
-            chunk = msgspec.convert(json.loads(loose.encode(errors="replace")), Chunk)
+            chunk = msgspec.convert(json.loads(loose.encode(errors="replace")), decoder.type)
     except (ValueError, RecursionError):
         raise RetryableError(f"its reply is not an OpenAI one: {data[:120]!r}") from None
     if chunk.error or chunk.object == "error":
-        raise refusal_in_stream(data)
+        raise ErrorInReply(data, chunk.error.get("code") if isinstance(chunk.error, dict) else chunk.code)
     return chunk
 
 

@@ -3,21 +3,23 @@
 import asyncio
 import dataclasses
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
+from onward._engines.http.body_fixes import BodyFixes
 from onward._engines.http.connection import Connection, RowWire
+from onward._engines.http.context_room import generate_within, within
 from onward._engines.http.counters import Counters, cache_block_tokens
 from onward._engines.http.dialect import Listing, Wire
-from onward._engines.http.refusals import MissingTemplateError, NoRoomError, RetryableError
+from onward._engines.http.refusals import DeniedError, MissingTemplateError, RetryableError
 from onward._engines.http.scores import score_ids
 from onward._engines.http.streaming import Streaming
 from onward._engines.http.target import Target
 from onward._engines.http.transport import CONNECT_LIMIT_S, LOOPBACK_HOSTS
 from onward._engines.http.vitals import ranks_by_title, read_listing
-from onward._engines.interface import EngineDownError, Meter, Progress
+from onward._engines.interface import EngineDownError, Meter, Notices, Progress
 from onward._engines.samples import joined, some_samples, together
 from onward._records.engine_messages import Ready
 from onward._records.errors import NoChatTemplateError
@@ -29,22 +31,26 @@ _FIRST_CONTACT_S = 5.0  # a URL that is wrong should be reported at once
 _OUTAGE_S = 30.0  # for each of the tries that a URL gets to come back
 _POLL_INTERVAL_S = 0.1
 _COUNTER_INTERVAL_S = 1.0
-_BATCHING_OWNERS = ("vllm", "sglang", "lmdeploy")  # as they list their models
 
 
 class HttpEngine:
     def __init__(self, target: Target, settings: Settings, *, after_fault: bool) -> None:
         self.commands = [target.command] if target.command else []
         self.reports_prefill, self.prefills_slowly = target.reports_prefill, target.prefills_slowly
-        self.meter = Meter()
+        self.meter, self.notices = Meter(), Notices()
         self._target, self._dialect = target, target.dialect
         self._model = settings.task.model
         self._patience_s = (settings.engine.start_timeout_s or _OUTAGE_S) if after_fault else _FIRST_CONTACT_S
-        self._connection = Connection(target.url, target.key)
+        self._connection = Connection(target.url, target.key, self.notices)
+        self._fixes = BodyFixes(settings.engine.chosen, self.notices) if target.learns_fields else None
         self._listing = Listing()
         self._counters = Counters(target.metrics, self.meter) if target.metrics else None
         self._streaming = Streaming(target.stream_interval, self._counters)
         self._counting: asyncio.Task[None] | None = None
+
+    @property
+    def rate_limited(self) -> bool:
+        return self._connection.throttle.is_paused
 
     async def connect(self) -> Ready:
         target, self._listing = self._target, read_listing(await self._first_answer(), self._model)
@@ -55,11 +61,10 @@ class HttpEngine:
         await asyncio.to_thread(self._dialect.meet, self._listing)
         # A server on another machine may have other users.
         is_ours = urlsplit(target.url).hostname in LOOPBACK_HOSTS
-        queues = target.queues or (is_ours and self._listing.owner in _BATCHING_OWNERS)
-        return Ready(target.description, target.concurrency, queues)
+        return Ready(target.description, target.concurrency, queues=is_ours and self._dialect.queues)
 
     async def answer(self, request: Request, progress: Progress) -> Outcome:
-        wire = RowWire(self._connection, progress, self.meter, self._streaming)
+        wire = RowWire(self._connection, progress, self.meter, self._streaming, self._fixes)
         try:
             if request.row < 0 and self._counters:
                 return await self._probe(request, wire, self._counters)
@@ -68,13 +73,15 @@ class HttpEngine:
             return error.outcome
         except MissingTemplateError:
             raise NoChatTemplateError(self._model) from None
+        except DeniedError as error:
+            if request.row < 0:
+                raise
+            await self.answer(_trivial_like(request), progress)
+            return Outcome.failed(ErrorCode.REJECTED, f"the server refuses this row alone ({error.said})")
         except RetryableError as error:
             if request.row < 0:
                 raise EngineDownError(str(error)) from None
-            # Raises if the server fails on everything, in which case this row has done nothing wrong.
-            chat = request.chat or request.messages is not None
-            trivial = Request(row=-1, prompt="Hi", chat=chat, sampling=Sampling(max_tokens=1))
-            await self.answer(trivial, progress)
+            await self.answer(_trivial_like(request), progress)
             return Outcome.failed(ErrorCode.REJECTED, f"the server failed on this row every time: {error}")
 
     def find_ranks(self, titles: Mapping[int, str]) -> list[int] | None:
@@ -124,7 +131,10 @@ class HttpEngine:
             return await score_ids(request, self._dialect, wire)
         if request.continuations:
             return await self._dialect.score(request, wire)
-        outcome = await self._generate(_within(request, self._listing.context_tokens), wire)
+        outcome = await self._generate(within(request, self._listing.context_tokens), wire)
+        if request.row >= 0 and (request.logprobs or request.extra):
+            for notice in _shortfalls(request, outcome):
+                wire.say(notice)
         if request.prompt_logprobs:
             outcome = replace(outcome, prompt_logprobs=await self._dialect.prompt_logprobs(request, wire))
         return outcome
@@ -142,17 +152,27 @@ class HttpEngine:
         return joined(parts)
 
     async def _generate_once(self, request: Request, wire: Wire) -> Outcome:
-        try:
-            return await self._dialect.generate(request, wire)
-        except NoRoomError as error:
-            if error.room_tokens >= request.sampling.max_tokens:
-                raise
-            return await self._dialect.generate(_within(request, error.room_tokens), wire)
+        return await generate_within(self._listing.context_tokens, request, self._dialect, wire)
 
 
-def _within(request: Request, tokens: int | None) -> Request:
-    sampling = request.sampling
-    if tokens is None or sampling.max_tokens <= tokens:
-        return request
-    fewer = replace(sampling, max_tokens=tokens, min_tokens=min(tokens, sampling.min_tokens))
-    return replace(request, sampling=fewer)
+def _trivial_like(request: Request) -> Request:
+    """If the server fails on this too, that raises, and the row has done nothing wrong."""
+    chat = request.chat or request.messages is not None
+    return Request(row=-1, prompt="Hi", chat=chat, sampling=Sampling(max_tokens=1))
+
+
+def _shortfalls(request: Request, outcome: Outcome) -> Iterator[str]:
+    """A server may take a field and do nothing with it. Its answer is kept, as it may be paid for."""
+    variables = (request.extra or {}).get("chat_template_kwargs")
+    for choice in (choice for choice in outcome.choices if choice.text or choice.reasoning):
+        tokens = choice.completion_tokens or outcome.completion_tokens * (len(outcome.choices) == 1)
+        if request.logprobs and not choice.logprobs:
+            yield "The server left out the log-probabilities of an answer, so some rows will have none."
+        elif request.logprobs and len(choice.logprobs or ()) < tokens - 1:  # many leave out the end token
+            yield "The server left out the log-probabilities of some tokens, so some rows will have gaps."
+        elif request.top_logprobs > 1 and not any(
+            len(top) > 1 for top in choice.top_logprobs or choice.top_tokens or ()
+        ):
+            yield "The server left out the likeliest tokens of an answer, so some rows will have none."
+        if choice.reasoning and isinstance(variables, dict) and variables.get("enable_thinking") is False:
+            yield "The model is thinking although that was switched off. Its server may ignore the switch."

@@ -9,16 +9,18 @@ from typing import TypeVar
 
 import msgspec
 
-from onward._engines.http.dialect import Body
+from onward._engines.http.body_fixes import BodyFixes
+from onward._engines.http.chunks import parse_chunk
+from onward._engines.http.dialect import Body, Parse
 from onward._engines.http.events import EventReader
 from onward._engines.http.loopback import loopback_transport
-from onward._engines.http.refusals import RetryableError, refusal
+from onward._engines.http.refusals import BadBodyError, ErrorInReply, RetryableError, refusal
 from onward._engines.http.replies import Reply
 from onward._engines.http.streaming import Streaming
 from onward._engines.http.throttle import Throttle, wait_before_retry_s
 from onward._engines.http.transport import BrokenError, Response, UnreachableError, read_all
 from onward._engines.http.web import WebTransport
-from onward._engines.interface import EngineDownError, Meter, Progress
+from onward._engines.interface import EngineDownError, Meter, Notices, Progress
 from onward._records.requests import Request
 from onward._records.results import Outcome
 
@@ -26,14 +28,16 @@ T = TypeVar("T")
 Reader = Callable[[Response], Awaitable[T]]
 
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+_RATE_LIMITED = "The server has hit a rate limit or is full. Onward waits, and then sends fewer rows at once."
+_OVERRAN = "The server writes past max_tokens, so Onward cuts its answers there."
 _TRIES = 5
 _RATE_LIMITED_TRIES = 10
 
 
 class Connection:
-    def __init__(self, url: str, key: str | None) -> None:
-        self.url = url
-        self._throttle = Throttle()
+    def __init__(self, url: str, key: str | None, notices: Notices) -> None:
+        self.url, self.notices = url, notices
+        self.throttle = Throttle()
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
         self._web = WebTransport(url, headers)
         self._transport = loopback_transport(url, headers) or self._web
@@ -53,9 +57,9 @@ class Connection:
         while True:
             progress.resting = True
             try:
-                async with self._throttle:
+                async with self.throttle:
                     progress.resting = False
-                    return await self._post_once(route, data, read)
+                    return await self._post_once(route, body, data, read)
             except RetryableError as error:
                 failures += 1
                 if failures >= (_RATE_LIMITED_TRIES if error.rate_limited else _TRIES):
@@ -64,22 +68,25 @@ class Connection:
                 progress.resting = True
                 wait_s = wait_before_retry_s(failures, error.wait_s)
                 if error.rate_limited:
-                    self._throttle.refused(wait_s)
+                    self.throttle.refused(wait_s)
+                    self.notices.say(_RATE_LIMITED)
                 await asyncio.sleep(wait_s)
 
     async def close(self) -> None:
         await self._transport.close()
         await self._web.close()
 
-    async def _post_once(self, route: str, data: bytes, read: Reader[T]) -> T:
+    async def _post_once(self, route: str, body: Body, data: bytes, read: Reader[T]) -> T:
         try:
             response = await self._transport.send(route, data)
             try:
                 if response.status != HTTPStatus.OK:
-                    raise refusal(response.status, await read_all(response), response.headers)
+                    raise refusal(response.status, await read_all(response), response.headers, body)
                 return await read(response)
             finally:
                 response.release()
+        except ErrorInReply as error:
+            raise refusal(error.status, error.data, {}, body) from None
         except UnreachableError as error:
             raise EngineDownError(f"{self.url} refuses connections ({error})") from None
         except BrokenError as error:
@@ -92,43 +99,63 @@ class RowWire:
     progress: Progress
     meter: Meter
     streaming: Streaming
+    fixes: BodyFixes | None  # for a server whose request models Onward has not read
 
     async def ask(self, route: str, body: Body, *, is_work: bool = True) -> bytes:
         data = await self.connection.post(route, body, self.progress, read_all)
         self.progress.steps += is_work
         return data
 
-    async def generate(self, route: str, body: Body, request: Request, *, stop_here: bool = False) -> Outcome:
+    async def generate(
+        self, route: str, body: Body, request: Request, *, stop_here: bool = False, parse: Parse = parse_chunk
+    ) -> Outcome:
         async def read(response: Response) -> Outcome:
             reply = Reply(request, self.progress, self.meter, stop_here=stop_here)
             try:
-                return await _read(response, reply)
+                await _read(response, reply, parse)
+                outcome = reply.outcome()
             finally:
                 reply.close()
+            if reply.overran:
+                self.say(_OVERRAN)
+            return outcome
 
-        if streamed := stop_here or self.streaming.is_wanted(request):
+        if stop_here or self.streaming.is_wanted(request):
             body = body | _STREAMED
-        self.progress.unseen_tokens = self.streaming.unseen_tokens(request, streamed=streamed)
         began_at = time.monotonic()
-        outcome = await self.connection.post(route, body, self.progress, read)
+        outcome = await self._post_as_taken(route, body, request, read)
         self.streaming.answered(time.monotonic() - began_at)
         return outcome
 
+    def say(self, notice: str) -> None:
+        self.connection.notices.say(notice)
 
-async def _read(response: Response, reply: Reply) -> Outcome:
+    async def _post_as_taken(self, route: str, body: Body, request: Request, read: Reader[T]) -> T:
+        """Each round takes a field out of the body or renames it for good, so there are only a few."""
+        while True:
+            body = self.fixes.applied(body, request) if self.fixes else body
+            self.progress.unseen_tokens = self.streaming.unseen_tokens(request, streamed="stream" in body)
+            try:
+                return await self.connection.post(route, body, self.progress, read)
+            except BadBodyError as error:
+                if not (self.fixes and self.fixes.learn(error.complaint, body, request)):
+                    raise
+
+
+async def _read(response: Response, reply: Reply, parse: Parse) -> None:
     if response.headers.get("content-type", "").lower().startswith("application/json"):
-        reply.add(await read_all(response))
-        return reply.outcome()
+        reply.add(parse(await read_all(response)))
+        return
     events = EventReader()
     while True:
         chunk = await response.read_some()
         for data in events.feed(chunk) if chunk else events.finish():
             if data.strip() == b"[DONE]":
                 response.only_the_end_is_left()
-                return reply.outcome()
+                return
             if data.strip():
-                reply.add(data)
+                reply.add(parse(data))
             if reply.cut:
-                return reply.outcome()
+                return
         if not chunk:
-            return reply.outcome()
+            return

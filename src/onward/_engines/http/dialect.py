@@ -1,13 +1,15 @@
 """The seam between the one client and the many ways in which servers spell the same request."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from onward._engines.http.chunks import Chunk, parse_chunk
 from onward._records.requests import Request
 from onward._records.results import Outcome
 
 Body = dict[str, Any]
+Parse = Callable[[bytes], Chunk]
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,15 @@ class Listing:
     owner: str | None = None
     context_tokens: int | None = None
     cache_block_tokens: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Owner:
+    """What is known of a server at a URL, by the owner that it lists for its model."""
+
+    queues: bool = False  # it takes more requests than it can run
+    ignores: tuple[str, ...] = ()  # fields of `Sampling` that it takes without a word
+    id_fields: tuple[str, ...] = ()  # switches that make it give tokens by id
 
 
 class Rated(NamedTuple):
@@ -39,12 +50,18 @@ class Wire(Protocol):
     async def ask(self, route: str, body: Body, *, is_work: bool = True) -> bytes:
         """An answer that did not need the model is no sign of progress: a hung server still tokenises."""
 
-    async def generate(self, route: str, body: Body, request: Request, *, stop_here: bool = False) -> Outcome:
+    async def generate(
+        self, route: str, body: Body, request: Request, *, stop_here: bool = False, parse: Parse = parse_chunk
+    ) -> Outcome:
         """With `stop_here`, hang up at the request's stop strings and tokens, which the server lacks."""
+
+    def say(self, notice: str) -> None:
+        """The user hears each text once."""
 
 
 class Dialect(Protocol):
     models_route: str
+    queues: bool  # the server takes more requests than it can run; known after `meet`
 
     def meet(self, listing: Listing) -> None:
         """Called once, in a thread, when the server is up."""

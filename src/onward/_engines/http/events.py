@@ -2,7 +2,7 @@
 
 
 class EventReader:
-    """Only `data` is returned. Comments are keep-alives, which a hung server goes on sending."""
+    """Only `data` and errors are returned. Comments are keep-alives, which a hung server goes on sending."""
 
     def __init__(self) -> None:
         self._unfinished = bytearray()
@@ -24,6 +24,8 @@ class EventReader:
         for line in lines:
             if line.startswith(b"data:"):
                 self._data.append(line[5:].removeprefix(b" "))
+            elif line.startswith(b"error:"):  # older builds of llama.cpp
+                self._data.append(b'{"error":%b}' % line[6:])
             elif not line and self._data:
                 events.append(b"\n".join(self._data))
                 self._data.clear()

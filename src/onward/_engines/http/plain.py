@@ -1,32 +1,32 @@
 """The dialect for a server that Onward has no recipe for: OpenAI's, with vLLM's names for the rest."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from onward._engines.http.bodies import asked_for, generation_body, prompt_of
-from onward._engines.http.dialect import Listing, Rated, Rating, Wire
+from onward._engines.http.dialect import Listing, Owner, Rated, Rating, Wire
 from onward._engines.http.refusals import MissingTemplateError, RetryableError
 from onward._engines.http.scores import echo_body, read_echo, read_score
 from onward._records.errors import NoChatTemplateError
 from onward._records.requests import Request
 from onward._records.results import Outcome
 
-# Fields that a server takes without a word and then ignores, by the owner that it lists for its model.
-_IGNORED_BY = {
-    "llamacpp": ("repetition_penalty", "min_tokens", "stop_token_ids", "skip_special_tokens"),
-    "lmdeploy": ("presence_penalty", "frequency_penalty", "min_tokens", "stop_token_ids"),
-}
+_WENT_RAW = "The server has no chat template for this model, so prompts are sent as they are, as with --raw."
 
 
 class PlainDialect:
     models_route = "/models"
 
-    def __init__(self, model: str) -> None:
-        self._model = model
-        self._owner = ""
+    def __init__(self, model: str, owners: Mapping[str, Owner]) -> None:
+        self.queues = False
+        self._model, self._owners = model, owners
+        self._name, self._owner = "", Owner()
         self._can_chat = True
 
     def meet(self, listing: Listing) -> None:
-        self._owner = listing.owner or ""
+        self._name = listing.owner or ""
+        self._owner = self._owners.get(self._name, self._owner)
+        self.queues = self._owner.queues
 
     def objection(self, request: Request) -> str | None:
         if request.adapter:
@@ -37,8 +37,8 @@ class PlainDialect:
             return "a server gives prompt_logprobs only for plain text, not for a chat or an image"
         if request.images and not self._is_chat(request):
             return "a server takes images only in a chat; leave out --raw"
-        if ignored := asked_for(request.sampling, _IGNORED_BY.get(self._owner, ())):
-            return f"this server ({self._owner}) would ignore {', '.join(ignored)}"
+        if ignored := asked_for(request.sampling, self._owner.ignores):
+            return f"this server ({self._name}) would ignore {', '.join(ignored)}"
         return None
 
     def samples_together(self, request: Request) -> bool:
@@ -47,14 +47,17 @@ class PlainDialect:
     async def generate(self, request: Request, wire: Wire) -> Outcome:
         chat = self._is_chat(request)
         body = generation_body(request, self._model, chat=chat)
-        if self._owner == "vllm" and (request.token_ids or request.top_logprobs):
-            body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
+        if request.token_ids:
+            body |= dict.fromkeys(self._owner.id_fields, True)
+        if (schema := request.sampling.json_schema) and schema.get("type") == "object" and _is_strict(schema):
+            body["response_format"]["json_schema"]["strict"] = True
         try:
             return await wire.generate("/chat/completions" if chat else "/completions", body, request)
         except MissingTemplateError:
             if request.messages is not None or request.images or not chat:
                 raise NoChatTemplateError(self._model) from None
             self._can_chat = False
+            wire.say(_WENT_RAW)
             return await self.generate(request, wire)
 
     async def score(self, request: Request, wire: Wire) -> Outcome:
@@ -80,3 +83,20 @@ class PlainDialect:
 
     def _is_chat(self, request: Request) -> bool:
         return request.messages is not None or (request.chat and self._can_chat and not request.prompt_ids)
+
+
+def _is_strict(schema: Any) -> bool:
+    """OpenAI holds an answer to a schema only if told to, and refuses that unless every object is closed."""
+    if isinstance(schema, list):
+        return all(map(_is_strict, schema))
+    if not isinstance(schema, dict):
+        return True
+    names, required = schema.get("properties"), schema.get("required")
+    if schema.get("type") == "object" and not (
+        schema.get("additionalProperties") is False
+        and isinstance(names, dict)
+        and isinstance(required, list)
+        and all(name in required for name in names)
+    ):
+        return False
+    return all(map(_is_strict, schema.values()))

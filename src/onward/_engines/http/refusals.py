@@ -3,23 +3,30 @@
 import json
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from email.utils import parsedate_to_datetime
 from http import HTTPStatus
+from typing import Any
 
 from onward._records.errors import OnwardError
 from onward._records.results import ErrorCode, RowError
 
 _TOO_LONG = re.compile(
-    r"maximum (context|model) length|context.length.exceeded|model context length|exceed.context.size"
-    r"|exceeds the (available )?context|prompt is too long",
+    r"maximum (context|model|allowed) length|context.length.exceeded|model('s)? context length"
+    r"|exceed.context.size|exceeds the (available )?context|prompt is too long|too long to fit"
+    r"|reduce the length of the|exceeds the maximum number of tokens"
+    r"|cannot be greater than max_model_len",
     re.IGNORECASE,
 )
-_CONTEXT_TOKENS = re.compile(r"maximum context length is (\d{1,9}) tokens")
-_PROMPT_TOKENS = re.compile(
-    r"(?:request has |tokens[:,] |\()(\d{1,9}) (?:input tokens|tokens from the|in the|in your)"
+_CONTEXT_TOKENS = re.compile(
+    r"(?:context length (?:is only |is |of |\()|max_model_len=(?:max_total_tokens=)?)(\d{1,9})(?: tokens|\.)"
 )
-_CACHE_FULL = "Context size has been exceeded"  # llama.cpp then fails every row in flight, at no row's fault
+_PROMPT_TOKENS = re.compile(
+    r"(?:request has |tokens[:,] |\()(\d{1,9}) (?:input tokens|tokens from the|in the|in your|tokens\))"
+)
+# llama.cpp then fails every row in flight, at no row's fault.
+_CACHE_FULL = re.compile("Context size has been exceeded")
+_NO_QUOTA = re.compile("insufficient_quota")
 _BAD_IMAGE = re.compile(
     r"larger than factor|aspect ratio must be|identify image file|image file is truncated"
 )
@@ -27,7 +34,10 @@ _NO_TEMPLATE = re.compile(
     r"(no|provide a|not (set|define|have)\w* a?|default) ?chat.template|chat.template is not"
 )
 _RETRY_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.CONFLICT)
+_BAD_BODY_STATUSES = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY)
 _LONGEST_MESSAGE_CHARS = 500
+_NEIGHBOUR_CHARS = 40
+_ESCAPE = re.compile(r"\\+(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|[nrt])")
 
 
 class RetryableError(Exception):
@@ -37,50 +47,108 @@ class RetryableError(Exception):
         self.rate_limited = rate_limited
 
 
-class NoRoomError(RowError):
-    """The prompt fits the context, but not together with `max_tokens`."""
+class ErrorInReply(RetryableError):
+    """A reply can begin with 200 and then carry an error, with the status that it would have had."""
 
-    def __init__(self, message: str, room_tokens: int) -> None:
+    def __init__(self, data: bytes, code: object) -> None:
+        super().__init__(f"its reply holds an error: {_message(data.decode(errors='replace'))}")
+        self.data = data
+        self.status = int(str(code)) if re.fullmatch(r"[45][0-9][0-9]", str(code)) else 500
+
+
+class DeniedError(OnwardError):
+    """A 403 or a 404. It stops the job, unless the server answers other requests."""
+
+    def __init__(self, message: str, said: str) -> None:
+        super().__init__(message)
+        self.said = said
+
+
+class TooLongError(RowError):
+    """The prompt does not fit the context, at least not together with `max_tokens`."""
+
+    def __init__(self, message: str, context_tokens: int | None, prompt_tokens: int | None) -> None:
         super().__init__(ErrorCode.PROMPT_TOO_LONG, message)
-        self.room_tokens = room_tokens
+        self.context_tokens, self.prompt_tokens = context_tokens, prompt_tokens
+
+
+class BadBodyError(RowError):
+    def __init__(self, complaint: "Complaint") -> None:
+        super().__init__(ErrorCode.REJECTED, complaint.said)
+        self.complaint = complaint
 
 
 class MissingTemplateError(Exception):
     """The served model cannot chat."""
 
 
-def refusal(status: int, body: bytes, headers: Mapping[str, str]) -> Exception:
-    text = body.decode(errors="replace")
-    said = f"HTTP {status}: {_message(text)}"
-    if _TOO_LONG.search(text):
-        return _too_long(text, said)
-    if _BAD_IMAGE.search(text):
-        return RowError(ErrorCode.BAD_IMAGE, said)
-    if _NO_TEMPLATE.search(text):
-        return MissingTemplateError()
-    if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-        return OnwardError(f"The server refused the key ({said}). Set OPENAI_API_KEY to one that it accepts.")
-    if status in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED) or status < HTTPStatus.BAD_REQUEST:
-        return OnwardError(f"The server has no such model or route ({said}). Check --model and the URL.")
-    if status == HTTPStatus.PAYMENT_REQUIRED or "insufficient_quota" in text:
+class Complaint:
+    """An error's text. Servers quote the request in it, and what they quote is not theirs."""
+
+    def __init__(self, status: int, data: bytes, body: Mapping[str, Any]) -> None:
+        self._text = data.decode(errors="replace")
+        self._body = body
+        self.said = f"HTTP {status}: {_message(self._text)}"
+
+    def search(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        return next((found for found in pattern.finditer(self._text) if not self._is_quoted(found)), None)
+
+    def _is_quoted(self, found: re.Match[str]) -> bool:
+        """The row has these words too, and either a word beside them or nothing else."""
+        phrase = _words(found[0])
+        before = _words(self._text[max(0, found.start() - _NEIGHBOUR_CHARS) : found.end()])
+        after = _words(self._text[found.start() : found.end() + _NEIGHBOUR_CHARS])
+        longer = [before[-len(phrase) - 1 :], after[: len(phrase) + 1]]
+        for own in map(_words, _strings([self._body.get(key) for key in ("prompt", "messages", "tools")])):
+            if own == phrase or any(" ".join(each) in " ".join(own) for each in longer if each != phrase):
+                return True
+        return False
+
+
+def refusal(status: int, data: bytes, headers: Mapping[str, str], body: Mapping[str, Any]) -> Exception:
+    """`body` is the request's."""
+    complaint = Complaint(status, data, body)
+    said = complaint.said
+    if status == HTTPStatus.PAYMENT_REQUIRED or complaint.search(_NO_QUOTA):
         return OnwardError(f"The account has no quota left ({said}).")
-    if status == HTTPStatus.TOO_MANY_REQUESTS or _CACHE_FULL in text:
+    if status == HTTPStatus.TOO_MANY_REQUESTS or complaint.search(_CACHE_FULL):
         return RetryableError(said, wait_s=_retry_after_s(headers), rate_limited=True)
+    if complaint.search(_TOO_LONG):
+        context, prompt = complaint.search(_CONTEXT_TOKENS), complaint.search(_PROMPT_TOKENS)
+        return TooLongError(said, int(context[1]) if context else None, int(prompt[1]) if prompt else None)
+    if complaint.search(_BAD_IMAGE):
+        return RowError(ErrorCode.BAD_IMAGE, said)
+    if complaint.search(_NO_TEMPLATE):
+        return MissingTemplateError()
     if status >= HTTPStatus.INTERNAL_SERVER_ERROR or status in _RETRY_STATUSES:
         return RetryableError(said, wait_s=_retry_after_s(headers))
-    return RowError(ErrorCode.REJECTED, said)
+    if status in _BAD_BODY_STATUSES:
+        return BadBodyError(complaint)
+    return _about_access(status, said) or RowError(ErrorCode.REJECTED, said)
 
 
-def refusal_in_stream(event: bytes) -> Exception:
-    """A stream can begin with 200 and then carry an error, with the status that it would have had."""
-    code = re.search(rb'"code":\s*"?([45]\d\d)\b', event)
-    return refusal(int(code[1]) if code else HTTPStatus.INTERNAL_SERVER_ERROR.value, event, {})
+def _about_access(status: int, said: str) -> OnwardError | None:
+    if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+        message = f"The server refused the key ({said}). Set OPENAI_API_KEY to one that it accepts."
+    elif status in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED) or status < HTTPStatus.BAD_REQUEST:
+        message = f"The server has no such model or route ({said}). Check --model and the URL."
+    else:
+        return None
+    may_be_one_rows = status in (HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
+    return DeniedError(message, said) if may_be_one_rows else OnwardError(message)
 
 
-def _too_long(text: str, said: str) -> RowError:
-    context, prompt = _CONTEXT_TOKENS.search(text), _PROMPT_TOKENS.search(text)
-    room_tokens = int(context[1]) - int(prompt[1]) if context and prompt else 0
-    return NoRoomError(said, room_tokens) if room_tokens > 0 else RowError(ErrorCode.PROMPT_TOO_LONG, said)
+def _words(text: str) -> list[str]:
+    return re.findall(r"[a-z0-9]+", _ESCAPE.sub(" ", text).lower())
+
+
+def _strings(value: Any) -> Iterator[str]:
+    """Without images, which are long and have no words."""
+    if isinstance(value, str) and not value.startswith("data:image/"):
+        yield value
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _strings(inner)
 
 
 def _message(text: str) -> str:
@@ -88,6 +156,8 @@ def _message(text: str) -> str:
         found = json.loads(text)
     except (ValueError, RecursionError):
         found = text
+    if isinstance(found, list) and len(found) == 1:  # Gemini's
+        found = found[0]
     for key in ("error", "message", "detail"):
         if isinstance(found, dict):
             found = found.get(key) or found

@@ -4,17 +4,20 @@ import os
 import re
 import shlex
 import socket
+from collections.abc import Mapping
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from onward._engines.http.counters import MetricNames
-from onward._engines.http.dialect import Dialect
+from onward._engines.http.dialect import Dialect, Owner
 from onward._engines.http.plain import PlainDialect
 from onward._engines.interface import Command
 from onward._records.settings import Settings
 
 OWN_SERVER_CONCURRENCY = 256  # what vLLM batches on most GPUs
 _URL_CONCURRENCY = 32  # polite to a server that others share
+_HIGHEST_PORT = 55_535  # SGLang 0.5.11 to 0.5.15 also claim the port 10,000 above
+_PORT_TRIES = 50
 _SHELL_SYNTAX = re.compile(r"[|&;<>()$`*?~\n]|^\s*(\w+=|(exec|cd|source|\.)\s)")
 
 
@@ -26,7 +29,7 @@ class Target:
     description: str
     concurrency: int
     command: Command | None = None
-    queues: bool = False  # `concurrency` is only a first guess at its batch
+    learns_fields: bool = False  # from the server's errors, since its request models are not known
     metrics: MetricNames | None = None
     stream_interval: int | None = None  # tokens between its events, if it has such a setting
     rank_title: str | None = None  # a pattern for the titles of its ranks' processes
@@ -35,7 +38,7 @@ class Target:
     prefills_slowly: bool = False
 
 
-def plain_target(settings: Settings) -> Target:
+def plain_target(settings: Settings, owners: Mapping[str, Owner]) -> Target:
     """For a URL, or for the server that a user's command starts."""
     url, command = settings.engine.name.rstrip("/"), None
     if line := settings.engine.command:
@@ -44,17 +47,23 @@ def plain_target(settings: Settings) -> Target:
     return Target(
         url=url,
         key=None if urlsplit(url).username else os.environ.get("OPENAI_API_KEY", "").strip(),
-        dialect=PlainDialect(settings.task.model),
+        dialect=PlainDialect(settings.task.model, owners),
         description=url,
         concurrency=OWN_SERVER_CONCURRENCY if command else _URL_CONCURRENCY,
         command=command,
+        learns_fields=True,
     )
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    ports = []
+    for _ in range(_PORT_TRIES):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            ports.append(int(probe.getsockname()[1]))
+        if ports[-1] <= _HIGHEST_PORT:
+            break
+    return min(ports)
 
 
 def _command(line: str) -> Command:

@@ -25,6 +25,10 @@ class Throttle:
         self._closed_until = 0.0
         self._vacancy = asyncio.Event()
 
+    @property
+    def is_paused(self) -> bool:
+        return not self._active and time.monotonic() < self._closed_until
+
     async def __aenter__(self) -> None:
         while (closed_s := self._closed_until - time.monotonic()) > 0 or self._active + 1 > self._limit:
             self._vacancy.clear()

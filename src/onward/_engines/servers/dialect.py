@@ -7,33 +7,50 @@ from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
-from onward._engines.http.bodies import asked_for, generation_body
+from onward._engines.http.bodies import asked_for, generation_body, without
 from onward._engines.http.dialect import Body, Listing, Rated, Rating, Wire
 from onward._engines.http.refusals import RetryableError
 from onward._engines.http.scores import total
+from onward._engines.servers.chat_templates import Thinking
 from onward._engines.servers.endings import common_length, tokenize_endings
 from onward._engines.servers.recipe import SERVED_NAME, TOOL_PARSER, Recipe, served_name
-from onward._records.requests import Request
+from onward._engines.servers.release import CHAT_ROUTE, COMPLETIONS_ROUTE
+from onward._engines.thinking import CLOSE, with_thinking_apart
+from onward._records.requests import THINKING_OFF, Request
 from onward._records.results import Choice, ErrorCode, Outcome, RowError
 
-CHAT_ROUTE = "/v1/chat/completions"
-COMPLETIONS_ROUTE = "/v1/completions"
-
-# Body fields that change no answer, and those that every server has.
-_ANY_SERVERS_EXTRAS = frozenset(
-    {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
-    | {"tool_choice", "parallel_tool_calls", "logit_bias", "chat_template_kwargs"}
-)
-_CHAT_DEFAULTS = {"add_generation_prompt": True, "continue_final_message": False}
+# Body fields that change no answer, and those that change none at these values.
+_NO_EFFECT = frozenset({"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"})
+_IDLE_VALUES = {"add_generation_prompt": True, "continue_final_message": False, "parallel_tool_calls": True}
+_ALWAYS_HANDLED = ("n", "json_schema")
 
 
 class ServerDialect(ABC):
+    """A setting goes to the server under its own name, if the release's request model has that name."""
+
     models_route = "/v1/models"
-    lacks: ClassVar[tuple[str, ...]] = ()  # fields of `Sampling`
-    extras: ClassVar[frozenset[str]] = frozenset()  # other body fields that it has; it ignores the rest
+    translates: ClassVar[tuple[str, ...]] = ()  # fields of `Sampling` that `complete` sees to in another way
+    ignores: ClassVar[tuple[str, ...]] = ()  # fields that its request models have, and that do nothing
+    calls_named_tools: ClassVar[bool] = False  # by a grammar, and so without a parser
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
+        self.queues = recipe.batch_flag is not None
+
+    def route_of(self, request: Request) -> str:
+        return CHAT_ROUTE if self.is_chat(request) else COMPLETIONS_ROUTE
+
+    def extra_of(self, request: Request) -> Body:
+        """Those of its other fields that have an effect, as this release spells them."""
+        if not request.extra:
+            return {}
+        given = without(request.extra, *_NO_EFFECT)
+        extra = {name: value for name, value in given.items() if value != _IDLE_VALUES.get(name)}
+        template = self.recipe.traits.template
+        cannot_think = template is not None and "thinking" not in template
+        if cannot_think and extra.get("chat_template_kwargs") == THINKING_OFF:
+            del extra["chat_template_kwargs"]
+        return extra
 
     def limitation(self, request: Request) -> str | None:
         """What this engine alone cannot do."""
@@ -60,7 +77,7 @@ class ServerDialect(ABC):
         return [await self.rate(request, list(tokens), first, wire) for tokens, first in texts]
 
     def meet(self, listing: Listing) -> None:
-        _ = self.recipe.traits  # read now, off the event loop
+        _ = self.recipe.traits, self.recipe.reasoning_parser  # read now, off the event loop
 
     def samples_together(self, request: Request) -> bool:
         return False
@@ -71,8 +88,8 @@ class ServerDialect(ABC):
 
     def objection(self, request: Request) -> str | None:
         recipe, traits = self.recipe, self.recipe.traits
-        if lacking := [*asked_for(request.sampling, self.lacks), *self._unknown_extras(request)]:
-            return f"{recipe.title} cannot honour {', '.join(lacking)}"
+        if lacking := self._lacking(request):
+            return f"{recipe.label} cannot honour {', '.join(lacking)}"
         if request.messages is not None and traits.template == "":
             return "the row has messages, but the model has no chat template"
         if request.images and not traits.may_see:
@@ -93,7 +110,10 @@ class ServerDialect(ABC):
         if not request.chat and not request.images and self.has_own_bos(request.prompt):
             request = await self.tokenized(request, wire)
         outcome = await self.complete(request, wire)
-        return replace(outcome, choices=tuple(_with_stop_named(choice, named) for choice in outcome.choices))
+        choices = (_with_stop_named(choice, named) for choice in outcome.choices)
+        if request.chat and self.recipe.task.splits_reasoning:
+            choices = (self._with_thinking_apart(choice, request) for choice in choices)
+        return replace(outcome, choices=tuple(choices))
 
     async def score(self, request: Request, wire: Wire) -> Outcome:
         """Prompt and continuation are tokenised as one text, and split where it departs from the prompt."""
@@ -133,12 +153,21 @@ class ServerDialect(ABC):
 
     def body(self, request: Request) -> Body:
         """With every field that a server would otherwise take from the model's files."""
-        sampling = request.sampling
+        sampling, request = request.sampling, replace(request, extra=self.extra_of(request))
         body = generation_body(request, served_name(request.adapter), chat=request.chat)
         return body | {
             "top_k": max(0, sampling.top_k),
             "min_p": sampling.min_p,
             "repetition_penalty": sampling.repetition_penalty,
+        }
+
+    def known(self, route: str, body: Body) -> Body:
+        """Older releases refuse a field that they lack. If one mattered, `objection` has said so."""
+        fields = self.recipe.release.routes.get(route)
+        return {
+            name: value
+            for name, value in body.items()
+            if value is not None and (not fields or name in fields)
         }
 
     async def rate_texts(self, request: Request, texts: Sequence[Rated], wire: Wire) -> list[list[Rating]]:
@@ -165,10 +194,18 @@ class ServerDialect(ABC):
     def has_own_bos(self, text: str | None) -> bool:
         return bool(text and (bos := self.recipe.traits.bos) and text.startswith(bos))
 
-    def _unknown_extras(self, request: Request) -> list[str]:
-        given = (request.extra or {}).items()
-        asked = {name for name, value in given if value != _CHAT_DEFAULTS.get(name)}
-        return sorted(asked - self.extras - _ANY_SERVERS_EXTRAS)
+    def _lacking(self, request: Request) -> list[str]:
+        route, release, extra = self.route_of(request), self.recipe.release, self.extra_of(request)
+        asked = without(asked_for(request.sampling), *_ALWAYS_HANDLED, *self.translates) | extra
+        return [name for name in asked if name in self.ignores or release.lacks(route, name)]
+
+    def _with_thinking_apart(self, choice: Choice, request: Request) -> Choice:
+        """A parser may be missing, or may leave an answer whole if it has no opening or no closing tag."""
+        recipe = self.recipe
+        unparsed = not recipe.reasoning_parser or CLOSE in choice.text
+        return with_thinking_apart(
+            choice, opened=unparsed and recipe.traits.thinking_in(request) is Thinking.OPEN
+        )
 
     def _adapter_problem(self, request: Request) -> str | None:
         if not request.adapter or self.recipe.takes_adapter(request.adapter):
@@ -184,14 +221,15 @@ class ServerDialect(ABC):
             return None
         if not self.is_chat(request):
             return "tools need a chat template, but this prompt is raw"
+        if recipe.tool_parsers and recipe.release.lacks_flag(TOOL_PARSER):
+            needs_none = isinstance((request.extra or {}).get("tool_choice"), dict) and self.calls_named_tools
+            return None if needs_none else recipe.too_old_for("tools")
         if recipe.traits.template is None or recipe.flags.has(TOOL_PARSER):
             return None
-        if "tools" not in recipe.traits.template and not recipe.flags.has(
-            "--chat-template", "--chat-template-file"
-        ):
+        if "tools" not in recipe.traits.template:
             return "the row has tools, but the model's chat template ignores them"
         if recipe.tool_parsers and not recipe.tool_parser:
-            return f"{recipe.title} needs a parser for tool calls; name it: --engine-arg={TOOL_PARSER}=NAME"
+            return f"{recipe.label} needs a parser for tool calls; name it: --engine-arg={TOOL_PARSER}=NAME"
         return None
 
 

@@ -1,9 +1,8 @@
-"""Which engines an environment holds, and which flags they know. Nothing of theirs is imported."""
+"""Which engines an environment holds. Nothing of theirs is imported."""
 
 import functools
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -13,20 +12,14 @@ from pathlib import Path
 from onward._records.errors import OnwardError
 from onward._records.paths import expand_home
 
-PACKAGES = ("vllm", "sglang", "lmdeploy")  # in the order that `auto` prefers
-
 _ASK_LIMIT_S = 60.0  # the environment may be on a cold network file system
 _SURVEY = """
 import sys
 sys.path[:] = filter(None, sys.path)
 import importlib.metadata, importlib.util, json
-found = {}
-for name in sys.argv[1:]:
-    spec = importlib.util.find_spec(name)
-    if spec and spec.origin:
-        versions = [each.version for each in importlib.metadata.distributions(name=name)]
-        found[name] = [spec.origin, versions[0] if versions else ""]
-print(json.dumps(found))
+spec = importlib.util.find_spec(sys.argv[1])
+versions = [each.version for each in importlib.metadata.distributions(name=sys.argv[1])]
+print(json.dumps([spec and spec.origin, versions[0] if versions else ""]))
 """
 # Runs a module as `python -m` would, but without the working folder on the path. A flag in the first
 # argument gets the key from the environment, so that it never shows in the list of processes.
@@ -48,9 +41,8 @@ class Package:
         """`prelude` is Python that runs first, in a release as old as 3.8."""
         return [self.python, "-c", _RUN_SERVER.format(prelude=prelude), key_flag, module]
 
-    def knows(self, flag: str, *patterns: str) -> bool:
-        """Whether these source files mention a flag. Asking with --help would import torch."""
-        return bool(re.search(rf"\b{flag.lstrip('-').replace('-', '[-_]')}\b", self.source(*patterns)))
+    def has(self, path: str) -> bool:
+        return (self.folder / path).exists()
 
     def source(self, *patterns: str) -> str:
         files = (file for pattern in patterns for file in self.folder.glob(pattern))
@@ -69,12 +61,12 @@ def find_python(given: str | None) -> str:
 
 
 @functools.cache
-def find_packages(python: str) -> dict[str, Package]:
-    said = output_of([python, "-c", _SURVEY, *PACKAGES])
+def find_package(python: str, name: str) -> Package | None:
+    said = output_of([python, "-c", _SURVEY, name])
     try:
-        found = json.loads(said.splitlines()[-1])
-        return {name: Package(python, Path(file).parent, version) for name, (file, version) in found.items()}
-    except (ValueError, IndexError, AttributeError):
+        file, version = json.loads(said.splitlines()[-1])
+        return Package(python, Path(file).parent, version) if file else None
+    except (ValueError, IndexError, TypeError):
         raise OnwardError(f"{python} does not behave like Python 3. Check --engine-python.") from None
 
 

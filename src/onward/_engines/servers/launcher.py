@@ -4,6 +4,7 @@ This way a download runs under the start-up watchdog, on the replica's own machi
 for it: they are given a folder.
 """
 
+import functools
 import os
 import re
 import shlex
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import msgspec
 
-from onward._engines.model_files import MODEL, adapter_folder, local_folder, weight_files
+from onward._engines.model_files import MODEL, adapter_folder, indexed_files, local_folder, weight_files
 from onward._engines.servers.catalog import recipe_for
 from onward._engines.servers.gguf import is_gguf
 from onward._engines.servers.recipe import Site, served_name
@@ -31,10 +32,13 @@ def fetch_model(task: Task) -> str:
 
     # For a model on the hub, the digest is its commit. The hub's client locks each file that it fetches.
     names = list_repo_files(task.model, revision=task.weights)
+    fetch = functools.partial(snapshot_download, task.model, revision=task.weights)
+    folder = Path(fetch(allow_patterns=list(filter(_SMALL_FILES.fullmatch, names))))
     # The weights come last, since their presence is what marks a folder as complete.
-    for batch in (list(filter(_SMALL_FILES.fullmatch, names)), weight_files(names, MODEL)):
-        path = snapshot_download(task.model, revision=task.weights, allow_patterns=batch)
-    return str(path)
+    fetch(
+        allow_patterns=[name for name in indexed_files(folder) if name in names] or weight_files(names, MODEL)
+    )
+    return str(folder)
 
 
 def main(order: str, port: str) -> None:
@@ -47,7 +51,7 @@ def main(order: str, port: str) -> None:
     path = os.pathsep.join([str(Path(argv[0]).parent), *os.get_exec_path()])
     shown = [argv[0], "-m", *argv[4:]] if argv[1] == "-c" else argv
     print(f"[onward] {shlex.join(shown)}", flush=True)
-    os.execve(argv[0], argv, {**recipe.variables(), **os.environ, "PATH": path})
+    os.execve(argv[0], argv, {**recipe.variables(), **os.environ, **recipe.forced_variables(), "PATH": path})
 
 
 if __name__ == "__main__":

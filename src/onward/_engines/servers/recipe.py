@@ -1,10 +1,12 @@
 """How to launch a server. Each engine fills in the blanks."""
 
+import dataclasses
 import functools
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import ClassVar
 
 from msgspec.structs import replace
@@ -13,8 +15,10 @@ from onward._engines.http.counters import MetricNames
 from onward._engines.http.streaming import INTERVAL_TOKENS
 from onward._engines.http.target import OWN_SERVER_CONCURRENCY
 from onward._engines.model_files import inspect_adapter
+from onward._engines.servers.chat_templates import Thinking
 from onward._engines.servers.flags import Flags, MemoryShare
-from onward._engines.servers.installs import KEY_VARIABLE, Package, find_packages, find_python
+from onward._engines.servers.installs import KEY_VARIABLE, Package, find_package, find_python
+from onward._engines.servers.release import CHAT_ROUTE, Release, first_known
 from onward._engines.servers.traits import Traits, traits_of
 from onward._records.errors import OnwardError
 from onward._records.remedies import Remedy
@@ -23,8 +27,9 @@ from onward._records.settings import Settings
 
 HOST = "127.0.0.1"
 SERVED_NAME = "model"  # a path or hub name may hold a colon or a comma, which servers read as syntax
-TOOLS = "tools"  # a feature
+TOOLS, THINKING, RAW_SCHEMAS = "tools", "thinking", "raw-schemas"  # features
 TOOL_PARSER = "--tool-call-parser"
+REASONING_PARSER = "--reasoning-parser"
 STREAM_INTERVAL = "--stream-interval"
 
 
@@ -43,12 +48,16 @@ def served_name(adapter: str | None) -> str:
 
 class Recipe(ABC):
     title: ClassVar[str]
+    oldest: ClassVar[str]  # of the releases that are supported
     metrics: ClassVar[MetricNames]
     reserved: ClassVar[Mapping[str, str | None]]  # flags that Onward sets, and its own option for each
     dtypes: ClassVar[tuple[str, ...]] = ("auto", "bfloat16", "float16", "float32")
     batch_flag: ClassVar[str | None] = None  # for the most sequences that it runs at once; the rest queue
     memory_share: ClassVar[MemoryShare | None] = None
-    tool_parsers: ClassVar[Mapping[str, str]] = {}  # by the style of the chat template
+    # By the style of the chat template. The first name that the release knows is taken.
+    tool_parsers: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    reasoning_parsers: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    template_flags: ClassVar[tuple[str, ...]] = ("--chat-template",)
     adapter_form: ClassVar[str] = "a PEFT folder or hub name"
     key_variable: ClassVar[str] = KEY_VARIABLE
     rank_title: ClassVar[str | None] = None
@@ -59,12 +68,38 @@ class Recipe(ABC):
         self.task, self.engine = settings.task, settings.engine
         self.flags = Flags(settings.engine.args)
 
+    @property
+    @abstractmethod
+    def release(self) -> Release:
+        """Raises OnwardError if the engine is not installed."""
+
     @abstractmethod
     def command(self, site: Site) -> list[str]:
         """Without the user's flags and the remedies, which follow it."""
 
+    def translated(self, flags: Flags) -> Flags:
+        """The user's or a script's flags, as this release spells them."""
+        return flags
+
+    def caveats(self, requests: Sequence[Request]) -> list[str]:
+        """What the user should know before such requests run."""
+        if self.release.is_older_than(self.oldest):
+            return [f"{self.label} is older than {self.oldest}, the oldest release that Onward supports."]
+        if self.release.version and not self.release.routes.get(CHAT_ROUTE):
+            return [
+                f"Onward cannot read the request models of {self.label}, so it cannot tell what that ignores."
+            ]
+        return []
+
+    def has_builtin_template(self, model_has_template: bool) -> bool:
+        """Whether it has its own chat template for this model. Asked once a job, so it may be slow."""
+        return False
+
     def variables(self) -> Mapping[str, str]:
         """For its environment, unless the user has set them."""
+        return {}
+
+    def forced_variables(self) -> Mapping[str, str]:
         return {}
 
     def switch(self, remedy: Remedy) -> list[str]:
@@ -72,7 +107,14 @@ class Recipe(ABC):
         return []
 
     def features_for(self, request: Request) -> set[str]:
-        return {TOOLS} if request.tools and self.tool_parsers else set()
+        chat = request.chat or request.messages is not None
+        thinks = self.task.splits_reasoning and chat and self.traits.thinking_in(request) is not Thinking.OFF
+        needs = {
+            TOOLS: request.tools and self.tool_parsers,
+            THINKING: thinks and self.reasoning_parsers,
+            RAW_SCHEMAS: self.task.splits_reasoning and not chat and request.sampling.json_schema is not None,
+        }
+        return {feature for feature, needed in needs.items() if needed}
 
     def takes_adapter(self, name: str) -> bool:
         """As it has been launched."""
@@ -89,7 +131,7 @@ class Recipe(ABC):
     @functools.cached_property
     def package(self) -> Package:
         python, name = find_python(self.engine.python), self.engine.name
-        if package := find_packages(python).get(name):
+        if package := find_package(python, name):
             return package
         raise OnwardError(
             f"{self.title} is not installed for {python}. Run `pip install {name}`, "
@@ -98,7 +140,19 @@ class Recipe(ABC):
 
     @functools.cached_property
     def traits(self) -> Traits:
-        return traits_of(self.task)
+        traits = traits_of(self.task)
+        if given := self.flags.value(*self.template_flags):
+            return dataclasses.replace(traits, template=_template_text(given))
+        if self.engine.has_builtin_template:
+            return dataclasses.replace(traits, template=traits.template or None)
+        return traits
+
+    @property
+    def label(self) -> str:
+        return f"{self.title} {self.release.version}".strip()
+
+    def too_old_for(self, need: str) -> str:
+        return f"{self.label} is too old for {need}; upgrade it"
 
     @property
     def adapters(self) -> tuple[str, ...]:
@@ -115,19 +169,24 @@ class Recipe(ABC):
         return False
 
     @property
-    def has_stream_interval(self) -> bool:
-        return False
-
-    @property
     def stream_interval(self) -> int | None:
         """Parsers of tool calls lose arguments when an event holds many tokens."""
-        usable = self.has_stream_interval and not self.tool_parser
+        usable = STREAM_INTERVAL in self.release.flags and not self.tool_parser
         return self.flags.number(STREAM_INTERVAL) or (INTERVAL_TOKENS if usable else None)
 
     @property
     def tool_parser(self) -> str | None:
-        guess = self.tool_parsers.get(self.traits.tool_style or "") if TOOLS in self.engine.features else None
-        return self.flags.value(TOOL_PARSER) or guess
+        wanted = TOOLS in self.engine.features and not self.release.lacks_flag(TOOL_PARSER)
+        names = self.tool_parsers.get(self.traits.tool_style or "", ()) if wanted else ()
+        return self.flags.value(TOOL_PARSER) or first_known(names, self.release.tool_parsers or names)
+
+    @functools.cached_property
+    def reasoning_parser(self) -> str | None:
+        """With one, a schema binds only what follows the thinking, and a raw prompt has none to follow."""
+        features = self.engine.features
+        wanted = self.task.splits_reasoning and THINKING in features and RAW_SCHEMAS not in features
+        names = self.reasoning_parsers.get(self.traits.reasoning_style or "", ()) if wanted else ()
+        return self.flags.value(REASONING_PARSER) or first_known(names, self.release.reasoning_parsers)
 
     def check(self) -> None:
         if self.task.dtype not in self.dtypes:
@@ -149,7 +208,7 @@ class Recipe(ABC):
         return replace(self.settings, engine=engine)
 
     def argv(self, site: Site) -> list[str]:
-        flags, remedies = self.flags, self.engine.remedies
+        flags, remedies = self.translated(self.flags), self.engine.remedies
         if self.memory_share and self._share_flag(remedies):
             flags = flags.without(self.memory_share.flag)
         switches = [flag for remedy in dict.fromkeys(remedies) for flag in self._new_switch(remedy)]
@@ -164,6 +223,10 @@ class Recipe(ABC):
 
     def unless_given(self, flag: str, value: object) -> list[str]:
         return [] if value is None or self.flags.has(flag) else [flag, str(value)]
+
+    def if_known(self, flag: str, value: object) -> list[str]:
+        """For a flag that only makes it faster or quieter, or that the releases without it do not need."""
+        return self.unless_given(flag, value) if flag in self.release.flags else []
 
     def _new_switch(self, remedy: Remedy) -> list[str]:
         return [flag for flag in self.switch(remedy) if not self.flags.has(flag)]
@@ -180,3 +243,12 @@ class Recipe(ABC):
         except OnwardError:
             return False
         return True
+
+
+def _template_text(given: str) -> str | None:
+    """The flag holds a template, a file, or a name that only the engine knows."""
+    try:
+        text = Path(given).read_text(errors="replace")
+    except (OSError, ValueError):
+        text = given
+    return text if "{{" in text or "{%" in text else None

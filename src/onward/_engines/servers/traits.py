@@ -10,19 +10,13 @@ from typing import Any
 import msgspec
 
 from onward._engines.model_files import ADAPTER, MODEL, highest_rank, local_folder, optional_json
-from onward._engines.servers import gguf
+from onward._engines.servers import chat_templates, gguf
+from onward._engines.thinking import CLOSE, OPEN
+from onward._records.requests import Request
 from onward._records.settings import Task
 
 _GGUF_CONTROL_TOKEN = 3
 _SIGNS_OF_VISION = re.compile("vision|visual|image|img|vit_")
-# A chat template shows the model how to write a call, so it shows us too. The first match counts.
-_TOOL_STYLES = {
-    "qwen-xml": "<function=.*<parameter=",
-    "glm": "<arg_key>",
-    "hermes": "<tool_call>",
-    "mistral": r"\[TOOL_CALLS\]",
-    "llama3": r"<\|start_header_id\|>ipython|\"ipython\"",
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +28,11 @@ class Traits:
     bos: str | None = None
     eos: str | None = None
     special_tokens: Mapping[str, int] = field(default_factory=dict)
+    has_thinking_tokens: bool = False  # vLLM's parsers do not start without them
+    model_type: str | None = None
+    has_mistral_tokenizer: bool = False  # which formats chats by itself
+    context_tokens: int | None = None  # of a GGUF file, as is the next
+    adds_bos: bool = True
 
     @property
     def separator(self) -> tuple[str, int] | None:
@@ -43,8 +42,18 @@ class Traits:
 
     @property
     def tool_style(self) -> str | None:
-        signs = _TOOL_STYLES.items()
-        return next((style for style, sign in signs if re.search(sign, self.template or "", re.S)), None)
+        return chat_templates.tool_style(self.template or "")
+
+    @functools.cached_property
+    def reasoning_style(self) -> str | None:
+        style = chat_templates.reasoning_style(self.template or "")
+        return style if self.has_thinking_tokens or style == "gpt-oss" else None
+
+    def thinking_in(self, request: Request) -> chat_templates.Thinking:
+        variables = (request.extra or {}).get("chat_template_kwargs")
+        return chat_templates.thinking_under(
+            self.template or "", variables if isinstance(variables, dict) else {}
+        )
 
 
 class _AddedToken(msgspec.Struct):
@@ -84,22 +93,27 @@ def _of_folder(folder: Path) -> Traits:
     templates = [holder["chat_template"] for holder in holders if holder.get("chat_template")]
     files = [folder / "chat_template.jinja", *folder.glob("additional_chat_templates/*.jinja")]
     templates += [file.read_text(errors="replace") for file in files if file.exists()]
+    model, added = optional_json(folder / MODEL.config), _added_tokens(folder, config)
     return Traits(
         template="".join(map(str, templates)),
-        may_see=_SIGNS_OF_VISION.search(str(optional_json(folder / MODEL.config)).lower()) is not None,
+        may_see=_SIGNS_OF_VISION.search(str(model).lower()) is not None,
         bos=_token_text(config.get("bos_token")),
         eos=_token_text(config.get("eos_token")),
-        special_tokens=_special_tokens(folder, config),
+        special_tokens={token.content: token.id for token in added if token.special},
+        has_thinking_tokens={OPEN, CLOSE} <= {token.content for token in added},
+        model_type=str(model.get("model_type")),
+        has_mistral_tokenizer=(folder / "tekken.json").exists(),
     )
 
 
-def _special_tokens(folder: Path, config: dict[str, Any]) -> dict[str, int]:
+def _added_tokens(folder: Path, config: dict[str, Any]) -> list[_AddedToken]:
     try:
-        added = msgspec.json.decode((folder / "tokenizer.json").read_bytes(), type=_Tokenizer).added_tokens
+        return msgspec.json.decode((folder / "tokenizer.json").read_bytes(), type=_Tokenizer).added_tokens
     except (OSError, ValueError):
         listed = config.get("added_tokens_decoder", {}).items()
-        return {token["content"]: int(number) for number, token in listed if token.get("special")}
-    return {token.content: token.id for token in added if token.special}
+        return [
+            _AddedToken(int(number), token["content"], bool(token.get("special"))) for number, token in listed
+        ]
 
 
 def _of_gguf(metadata: dict[str, Any]) -> Traits:
@@ -111,6 +125,8 @@ def _of_gguf(metadata: dict[str, Any]) -> Traits:
         bos=tokens.get(metadata.get("tokenizer.ggml.bos_token_id", -1)),
         eos=tokens.get(metadata.get("tokenizer.ggml.eos_token_id", -1)),
         special_tokens={tokens[number]: number for number, kind in kinds if kind == _GGUF_CONTROL_TOKEN},
+        context_tokens=metadata.get(f"{metadata.get('general.architecture')}.context_length"),
+        adds_bos=metadata.get("tokenizer.ggml.add_bos_token", True),
     )
 
 

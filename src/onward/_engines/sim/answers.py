@@ -45,6 +45,8 @@ def answer(request: Request, *, padded_to: int, max_model_len: int | None) -> Ou
         return replace(asked, scores=tuple(scores))
     choices = tuple(_choice(request, words, sample, padded_to) for sample in range(request.sampling.n))
     generated = sum(len(choice.text.split()) for choice in choices)
+    if len(choices) > 1:
+        choices = tuple(replace(choice, completion_tokens=len(choice.text.split())) for choice in choices)
     return replace(asked, choices=choices, completion_tokens=generated)
 
 
@@ -87,9 +89,15 @@ def _detailed(request: Request, choice: Choice, ending: list[int]) -> Choice:
         return choice
     tokens = (*map(_token, choice.text.split()), *ending)
     ranks = range(request.top_logprobs)
+    if not request.token_ids:
+        words = (*re.findall(r"\s*\S+", choice.text), *[""] * len(ending))
+        tops = tuple(tuple((word + "'" * rank, _LOGPROB - 2 * rank) for rank in ranks) for word in words)
+        return replace(
+            choice, logprobs=(_LOGPROB,) * len(words), tokens=words, top_tokens=tops if ranks else None
+        )
     return replace(
         choice,
-        token_ids=tokens if request.token_ids else None,
+        token_ids=tokens,
         logprobs=(_LOGPROB,) * len(tokens) if request.logprobs else None,
         top_logprobs=tuple({token + rank: _LOGPROB - 2 * rank for rank in ranks} for token in tokens)
         if ranks

@@ -16,8 +16,8 @@ from typing import Any
 from onward._diagnosis.gpus import ask_nvml
 from onward._diagnosis.nvml import Gpu
 from onward._doctor.devices import asked_device
-from onward._doctor.findings import GPU_SERVERS
 from onward._doctor.wheels import installed_wheels
+from onward._engines.servers.catalog import PYTHON_SERVERS
 from onward._job.placement.interface import Link
 from onward._records.deadline import within
 from onward._records.errors import OnwardError
@@ -158,7 +158,7 @@ def _takes_gpus(engine: EngineSettings, nodes: list[Node]) -> bool:
     """The nodes that have them may be yet to join."""
     if device := asked_device(engine):
         return device == "cuda"
-    needs_cuda = engine.name in GPU_SERVERS and installed_wheels(engine.python).cuda
+    needs_cuda = engine.name in PYTHON_SERVERS and installed_wheels(engine.python).cuda
     return bool(needs_cuda) or any(node.gpus for node in nodes)
 
 

@@ -11,8 +11,10 @@ from msgspec.structs import replace
 
 from onward._diagnosis import gpus
 from onward._diagnosis.nvml import Gpu
-from onward._doctor.devices import runs_on_gpus, usable_gpus
+from onward._doctor.devices import runs_on_gpus, runs_on_other_cards, usable_gpus
 from onward._doctor.wheels import installed_wheels
+from onward._engines import accelerators
+from onward._engines.servers.catalog import GGUF_SERVERS
 from onward._job.placement.link import LocalLink
 from onward._records.errors import UsageError
 from onward._records.settings import EngineSettings, Settings
@@ -21,7 +23,7 @@ T = TypeVar("T")
 
 # Flags by which an engine takes more GPUs than --tp says, or picks them itself.
 _OWN_SPREAD = re.compile(
-    r"(tensor|pipeline|data)[-_]parallel|(^|\s)--?[pdt]p\b|CUDA_VISIBLE_DEVICES|--gpus|--(tensor-)?split|nproc"
+    r"(tensor|pipeline|data)[-_]parallel|(^|\s)--?[pdt]p\b|_VISIBLE_DEVICES|--gpus|--(tensor-)?split|nproc"
 )
 
 
@@ -30,7 +32,7 @@ class LocalPlacement:
         """Raises UsageError if the GPUs are too few."""
         self._urls = (engine.name, *engine.more_urls) if engine.is_url else ()
         visible = [] if self._urls or engine.replicas == 1 else _gpus_for(engine)
-        spreads = engine.name == "llamacpp" or _OWN_SPREAD.search(
+        spreads = engine.name in GGUF_SERVERS or _OWN_SPREAD.search(
             " ".join((engine.command or "", *engine.args))
         )
         room = 1 if spreads else max(1, len(visible) // engine.tp)
@@ -75,9 +77,11 @@ def local_gpus(engine: EngineSettings) -> list[Gpu]:
 
 def _gpus_for(engine: EngineSettings) -> list[str]:
     if engine.name == "sim":
-        return gpus.inherited_gpus() or []
-    if engine.name in ("command", "llamacpp"):
+        return accelerators.inherited_cards() or []
+    if engine.name in ("command", *GGUF_SERVERS):
         return gpus.visible_gpus()
+    if cards := accelerators.other_cards():
+        return cards if runs_on_other_cards(engine, installed_wheels(engine.python)) else []
     found = gpus.survey()
     return found.visible() if found and runs_on_gpus(engine, found, installed_wheels(engine.python)) else []
 

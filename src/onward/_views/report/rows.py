@@ -66,11 +66,12 @@ def _kind_of(outcome: Outcome) -> str:
 def _sampled(finished: FinishedRow, kind: str) -> SampledRow:
     fields, outcome = msgspec.json.decode(finished.fields, type=dict[str, Any]), finished.outcome
     calls = [call for choice in outcome.choices for call in choice.tool_calls or ()]
+    thinking = "".join(f"(thinking) {choice.reasoning}" for choice in outcome.choices[:1] if choice.reasoning)
     return SampledRow(
         finished.row,
         kind,
         {_text(name): _text(value) for name, value in islice(fields.items(), _SHOWN_FIELDS)},
-        _text(outcome.error.message if outcome.error else outcome.response or calls or ""),
+        _text(outcome.error.message if outcome.error else outcome.response or calls or thinking),
     )
 
 

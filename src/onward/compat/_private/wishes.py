@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from onward._diagnosis.gpus import visible_gpus
-from onward._engines.servers.auto import sees_gpu
-from onward._engines.servers.catalog import SERVERS
+from onward._engines.accelerators import sees_gpu
+from onward._engines.servers.catalog import GGUF_SERVERS, PYTHON_SERVERS, SERVERS
 from onward._engines.servers.gguf import is_gguf
-from onward._engines.servers.installs import find_packages, find_python
+from onward._engines.servers.installs import find_package, find_python
 from onward._job.options import Options
 from onward._records.errors import OnwardError, UsageError
 
-_PYTHON_ENGINES = ("auto", "torch", "vllm", "lmdeploy", "sglang")  # those that may run a model's own code
+_PYTHON_ENGINES = ("auto", "torch", *PYTHON_SERVERS)  # those that may run a model's own code
 _FOREIGN = "a server that Onward does not configure"
 _OTHER_FORMATS = [
     "*.pth",
@@ -82,7 +82,7 @@ def grant(wishes: Wishes, given: Mapping[str, Any]) -> Granted:
     left_out |= {**({} if is_own else wishes.tuning), **wishes.unusable}
     args = ["--trust-remote-code"] if wishes.trust_remote_code and engine in _PYTHON_ENGINES else []
     args += _flags({**wishes.tuning, **wishes.meaning}) if is_own else []
-    if wishes.batch_limit and (batch_flag := engine in SERVERS and SERVERS[engine][0].batch_flag):
+    if wishes.batch_limit and (batch_flag := engine in SERVERS and SERVERS[engine].recipe.batch_flag):
         args.append(f"{batch_flag}={wishes.batch_limit}")
     elif wishes.batch_limit:
         applied["concurrency"] = wishes.batch_limit
@@ -100,7 +100,7 @@ def _suits_library(wishes: Wishes, options: Options) -> bool:
     python = None if options.engine_python is None else os.fspath(options.engine_python)
     if is_gguf(wishes.model) or not (python or sees_gpu()):
         return False
-    return wishes.library in find_packages(find_python(python))
+    return bool(wishes.library and find_package(find_python(python), wishes.library))
 
 
 def _at_revision(wishes: Wishes, engine: str) -> str:
@@ -126,10 +126,8 @@ def _general(wishes: Wishes) -> dict[str, Any]:
 
 def _applies(name: str, value: Any, engine: str) -> bool:
     if name == "tp":  # a script for eight GPUs should still run on a laptop
-        return engine in ("vllm", "lmdeploy", "sglang") or (
-            engine in ("auto", "torch") and len(visible_gpus()) >= value
-        )
-    return engine != _FOREIGN and (name, engine) != ("dtype", "llamacpp")
+        return engine in PYTHON_SERVERS or (engine in ("auto", "torch") and len(visible_gpus()) >= value)
+    return engine != _FOREIGN and not (name == "dtype" and engine in GGUF_SERVERS)
 
 
 def _flags(settings: Mapping[str, Any]) -> list[str]:

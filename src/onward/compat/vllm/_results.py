@@ -68,7 +68,7 @@ class Call:
         return _decoded(self.caller.tokenizers, last, self.params.skip_special_tokens) or ""
 
     def _logprobs(self, choice: Choice) -> list[dict[int, Logprob]]:
-        if not (choice.token_ids and choice.logprobs):
+        if not (choice.token_ids and choice.logprobs) or choice.top_tokens:
             raise NotImplementedError(
                 "logprobs needs an engine that reports token ids, such as torch or vllm."
             )

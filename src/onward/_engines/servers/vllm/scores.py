@@ -13,9 +13,9 @@ from msgspec import Struct
 
 from onward._engines.http.dialect import Body, Rated, Rating, Wire
 from onward._engines.http.refusals import RetryableError
-from onward._engines.http.scores import rate
+from onward._engines.http.scores import echo_body, rate, read_echo
 from onward._engines.samples import together
-from onward._engines.servers.dialect import COMPLETIONS_ROUTE
+from onward._engines.servers.release import COMPLETIONS_ROUTE
 
 _MOST_TOKENS = 128  # that one call may name
 _TOP_TOKENS = 20  # the most that it gives by default, where they cannot be named
@@ -44,9 +44,18 @@ class _Reply(Struct):
 
 class Scorer:
     def __init__(
-        self, *, names_tokens: bool = False, lists_tokens: bool = False, block_tokens: int | None = None
+        self,
+        *,
+        names_tokens: bool = False,
+        lists_tokens: bool = False,
+        echoes: bool = False,
+        block_tokens: int | None = None,
     ) -> None:
-        """A release may rate the next tokens that are named, list the likeliest by id, or do neither."""
+        """A release may rate the next tokens that are named, list the likeliest by id, or do neither.
+
+        The oldest rate a prompt only if they echo it.
+        """
+        self._echoes = echoes
         self._block_tokens = block_tokens  # of its prefix cache, if it has one
         self._names_tokens, self._lists_tokens = names_tokens, lists_tokens
         self._naming = 0  # calls
@@ -59,6 +68,11 @@ class Scorer:
             await self._none_naming.wait()
 
     async def rate(self, model: str, texts: Sequence[Rated], wire: Wire) -> list[list[Rating]]:
+        if self._echoes:
+            replies = await together(
+                wire.ask(COMPLETIONS_ROUTE, echo_body(text.tokens, model)) for text in texts
+            )
+            return [read_echo(data)[text.first :] for text, data in zip(texts, replies, strict=True)]
         stepwise = self._worth_stepping(texts)
         whole = [text for text in texts if text not in stepwise]
         rated: dict[Rated, list[Rating]] = {}

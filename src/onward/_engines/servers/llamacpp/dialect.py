@@ -1,0 +1,121 @@
+"""How llama.cpp is asked."""
+
+from msgspec.structs import replace
+
+from onward._engines.http.bodies import messages_of, without
+from onward._engines.http.dialect import Body, Wire
+from onward._engines.servers.dialect import ServerDialect, field_of
+from onward._engines.servers.llamacpp.chunks import parse_own_chunk
+from onward._engines.servers.llamacpp.recipe import LlamacppRecipe
+from onward._engines.servers.llamacpp.release import COMPLETION_ROUTE, SAMPLER_FIELDS
+from onward._engines.servers.release import CHAT_ROUTE
+from onward._records.requests import Request
+from onward._records.results import Choice, ErrorCode, Outcome, RowError
+
+_SEEDS = 2**32 - 1  # and this one means "random"
+# In vLLM's order. Its own ends with temperature.
+_SAMPLERS = ("penalties", "temperature", "min_p", "top_k", "top_p")
+
+
+class LlamacppDialect(ServerDialect):
+    recipe: LlamacppRecipe
+    translates = ("stop", "stop_token_ids", "repetition_penalty")
+    ignores = ("presence_penalty", "frequency_penalty")  # it has them, but counts the prompt's tokens too
+
+    def route_of(self, request: Request) -> str:
+        """The route for chats hides tokens that have no text, so it is taken only when it must be."""
+        return CHAT_ROUTE if request.images or request.tools else COMPLETION_ROUTE
+
+    def limitation(self, request: Request) -> str | None:
+        if request.is_scored or request.prompt_logprobs:
+            return "llama.cpp gives no log-probabilities for a prompt, so it cannot score; use another engine"
+        if request.images and not self.recipe.flags.has("--mmproj", "-mm"):
+            return "llama.cpp needs the model's projector for images; add --engine-arg=--mmproj=FILE"
+        if request.images and not self.is_chat(request):
+            return "llama.cpp takes images only in a chat"
+        if request.tools and (request.logprobs or request.top_logprobs) and not request.token_ids:
+            return "llama.cpp gives no logprobs beside tools"
+        if request.sampling.stop_token_ids and (request.images or request.tools):
+            return "llama.cpp cannot honour stop_token_ids beside images or tools"
+        return None
+
+    async def complete(self, request: Request, wire: Wire) -> Outcome:
+        if self.route_of(request) == CHAT_ROUTE:
+            outcome = await wire.generate(CHAT_ROUTE, self._body(request), request, stop_here=True)
+        else:
+            request = self._within_length(await self.tokenized(request, wire))
+            body = self._body(request)
+            outcome = await wire.generate(
+                COMPLETION_ROUTE, body, request, stop_here=True, parse=parse_own_chunk
+            )
+        choices = tuple(_tidied(choice, outcome.completion_tokens) for choice in outcome.choices)
+        return replace(outcome, choices=choices)
+
+    async def tokenize(self, text: str, wire: Wire, *, add_special: bool) -> list[int]:
+        data = await wire.ask("/tokenize", {"content": text, "add_special": add_special}, is_work=False)
+        return list(field_of(data, "tokens"))
+
+    async def render(self, request: Request, wire: Wire) -> tuple[list[int], str]:
+        body = {"messages": messages_of(request)} | self.extra_of(request)
+        text = field_of(await wire.ask("/apply-template", body, is_work=False), "prompt")
+        traits = self.recipe.traits
+        # Older builds take a template's BOS away, also where their tokenizer does not put it back.
+        is_there = traits.adds_bos or self.has_own_bos(text)
+        if traits.bos and traits.bos in (traits.template or "") and not is_there:
+            text = traits.bos + text
+        return await self.tokenize(text, wire, add_special=not self.has_own_bos(text)), text
+
+    def _within_length(self, request: Request) -> Request:
+        """It rounds a slot's length up to a multiple of 256."""
+        length, tokens = self.recipe.slot_tokens, len(request.prompt_ids or ())
+        if length is None:
+            return request
+        if tokens >= length:
+            message = f"the prompt has {tokens} tokens, and the context has room for {length} with the answer"
+            raise RowError(ErrorCode.PROMPT_TOO_LONG, message)
+        max_tokens = min(request.sampling.max_tokens, length - tokens)
+        return replace(request, sampling=replace(request.sampling, max_tokens=max_tokens))
+
+    def _body(self, request: Request) -> Body:
+        sampling = request.sampling
+        rated = request.logprobs or request.top_logprobs > 0
+        if request.chat:  # token ids come only with log-probabilities, which it will not stream beside tools
+            body = self.body(replace(request, logprobs=rated or request.token_ids))
+            body = without(body, "logprobs", "top_logprobs") | _named_tool(body) if request.tools else body
+        else:
+            body = without(self.body(request), "response_format", "logprobs")
+            body |= {"json_schema": sampling.json_schema, "return_tokens": True}
+            body |= {"n_probs": max(1, request.top_logprobs)} if rated else {}
+        if sampling.seed is not None:
+            body["seed"] = sampling.seed % _SEEDS
+        if sampling.repetition_penalty != 1:
+            body |= {"repeat_penalty": sampling.repetition_penalty, "repeat_last_n": -1}
+        adapters = enumerate(self.recipe.adapters)
+        others = dict.fromkeys(SAMPLER_FIELDS[name] for name in request.extra or () if name in SAMPLER_FIELDS)
+        body |= {
+            "lora": [{"id": number, "scale": float(name == request.adapter)} for number, name in adapters],
+            "samplers": [*_SAMPLERS, *others],
+            "return_progress": True,
+            "timings_per_token": True,  # the counts, in case we hang up before the end
+        }
+        return self.known(self.route_of(request), body)
+
+
+def _named_tool(body: Body) -> Body:
+    """It reads `tool_choice` only as a word, and would take a named function for "auto"."""
+    match body.get("tool_choice"):
+        case {"function": {"name": name}}:
+            tools = [tool for tool in body["tools"] if tool.get("function", {}).get("name") == name]
+            if not tools:
+                raise RowError(ErrorCode.REJECTED, f"tool_choice names {name}, which is not among the tools")
+            return {"tools": tools, "tool_choice": "required"}
+        case dict():
+            raise RowError(ErrorCode.REJECTED, "llama.cpp cannot honour this kind of tool_choice")
+    return {}
+
+
+def _tidied(choice: Choice, generated: int) -> Choice:
+    """Its stream skips each token that ends within a character, and a list with gaps would mislead."""
+    if len(choice.token_ids or choice.logprobs or ()) == generated:
+        return choice
+    return replace(choice, logprobs=None, token_ids=None, top_logprobs=None, tokens=None, top_tokens=None)

@@ -1,0 +1,66 @@
+"""How SGLang is asked."""
+
+import json
+
+from onward._engines.http.bodies import messages_of, without
+from onward._engines.http.dialect import Body, Rating, Wire
+from onward._engines.http.scores import rate
+from onward._engines.servers.dialect import ServerDialect, field_of
+from onward._engines.servers.recipe import SERVED_NAME, served_name
+from onward._engines.servers.release import COMPLETIONS_ROUTE
+from onward._records.requests import Request
+from onward._records.results import Outcome
+
+
+class SglangDialect(ServerDialect):
+    def limitation(self, request: Request) -> str | None:
+        recipe, chat = self.recipe, self.is_chat(request)
+        if request.images and not chat:
+            return "SGLang takes images only in a chat"
+        scored = request.is_scored or request.prompt_logprobs
+        if chat and scored and recipe.release.lacks("/tokenize", "messages"):
+            return recipe.too_old_for("scoring a chat")
+        if not chat and request.prompt_ids is None and recipe.release.lacks("/tokenize", "prompt"):
+            if scored:
+                return recipe.too_old_for("scoring text")
+            if self.has_own_bos(request.prompt):
+                return recipe.too_old_for("a prompt that opens with the model's BOS token")
+        return None
+
+    async def complete(self, request: Request, wire: Wire) -> Outcome:
+        if request.chat and (request.logprobs or request.top_logprobs) and self._can_go_as_tokens(request):
+            request = await self.tokenized(request, wire)  # a chat's stream skips tokens that have no text
+        route, schema = self.route_of(request), request.sampling.json_schema
+        body = self.body(request) | _model(request) | {"top_k": request.sampling.top_k or -1}
+        if request.token_ids:
+            in_a_chat = ("return_input_ids_in_sglext", "return_output_ids_in_sglext")
+            body |= dict.fromkeys(in_a_chat if request.chat else ["return_token_ids"], True)
+        if schema is not None and route == COMPLETIONS_ROUTE:  # older releases have only this field for it
+            body = without(body, "response_format") | {"json_schema": json.dumps(schema)}
+        return await wire.generate(route, self.known(route, body), request)
+
+    async def render(self, request: Request, wire: Wire) -> tuple[list[int], str]:
+        body = {"model": SERVED_NAME, "messages": messages_of(request), "tools": request.tools}
+        data = await wire.ask(
+            "/tokenize", self.known("/tokenize", body | self.extra_of(request)), is_work=False
+        )
+        tokens = field_of(data, "tokens")
+        back = {"model": SERVED_NAME, "tokens": tokens, "skip_special_tokens": False}
+        return tokens, field_of(await wire.ask("/detokenize", back, is_work=False), "text")
+
+    async def rate(self, request: Request, tokens: list[int], first: int, wire: Wire) -> list[Rating]:
+        body: Body = {"input_ids": tokens, "sampling_params": {"max_new_tokens": 0, "temperature": 0.0}}
+        body |= {"return_logprob": True, "logprob_start_len": first - 1, "top_logprobs_num": 1}
+        body |= {"lora_path": served_name(request.adapter)} if request.adapter else {}
+        found = field_of(await wire.ask("/generate", body), "meta_info")
+        # Both lists open with the token at `logprob_start_len`, which is not rated.
+        places = zip(found["input_token_logprobs"][1:], found["input_top_logprobs"][1:], strict=False)
+        return [rate(own[0], [rival[0] for rival in top or ()]) for own, top in places]
+
+    def _can_go_as_tokens(self, request: Request) -> bool:
+        needs_chat = request.images or request.tools or self.recipe.reasoning_parser
+        return not needs_chat and self.recipe.release.takes("/tokenize", "messages")
+
+
+def _model(request: Request) -> Body:
+    return {"model": SERVED_NAME} | ({"lora_path": served_name(request.adapter)} if request.adapter else {})

@@ -1,0 +1,60 @@
+"""What a release of vLLM can do."""
+
+import functools
+import re
+from dataclasses import dataclass
+
+from onward._engines.servers.installs import Package
+from onward._engines.servers.release import (
+    CHAT_ROUTE,
+    COMPLETIONS_ROUTE,
+    Release,
+    fields_of,
+    flags_in,
+    parsers_in,
+)
+
+LOAD_ADAPTER_ROUTE = "/v1/load_lora_adapter"
+
+_PICKS_LIMITS_BY_USE = re.compile(r"def create_engine_config\(\s*self,\s*usage_context\b.*LLM_CLASS", re.S)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VllmRelease(Release):
+    has_serve_command: bool
+    picks_limits_by_use: bool  # its batches are smaller in a server than in its offline class
+    negates_switches: bool  # --no-enable-prefix-caching and its like
+    one_image_by_default: bool  # as its V0 engine has it
+    takes_limits_as_pairs: bool  # image=2, where later releases take JSON
+    can_require_tool: bool
+    templated_models: frozenset[str]  # by `model_type`: it has a chat template for these if they bring none
+
+
+@functools.cache
+def read_release(package: Package) -> VllmRelease:
+    engine_flags, models = package.source("engine/arg_utils.py"), package.source("entrypoints/**/protocol.py")
+    classes = {
+        CHAT_ROUTE: ["ChatCompletionRequest"],
+        COMPLETIONS_ROUTE: ["CompletionRequest"],
+        "/tokenize": ["TokenizeChatRequest", "TokenizeCompletionRequest"],
+        LOAD_ADAPTER_ROUTE: ["LoadLoraAdapterRequest", "LoadLoRAAdapterRequest"],
+    }
+    templates = package.source("transformers_utils/chat_templates/registry.py")
+    return VllmRelease(
+        version=package.version,
+        flags=flags_in(engine_flags + package.source("entrypoints/*/cli_args.py")),
+        routes={route: fields_of(models, *names) for route, names in classes.items()},
+        tool_parsers=parsers_in(
+            package.source("tool_parsers/__init__.py", "entrypoints/openai/tool_parsers/*.py")
+        ),
+        reasoning_parsers=parsers_in(
+            package.source("reasoning/*.py", "entrypoints/openai/reasoning_parsers/*.py")
+        ),
+        has_serve_command=package.has("entrypoints/cli/main.py"),
+        picks_limits_by_use=bool(_PICKS_LIMITS_BY_USE.search(engine_flags)),
+        negates_switches="BooleanOptionalAction" in engine_flags,
+        one_image_by_default=package.has("worker/model_runner.py"),
+        takes_limits_as_pairs="nullable_kvs" in engine_flags,
+        can_require_tool=not models or 'Literal["required"]' in models,
+        templated_models=parsers_in(templates),
+    )
