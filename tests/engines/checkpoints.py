@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests.engines.installs import ROOT
 
@@ -17,6 +17,11 @@ TEMPLATE = (
     "{% for call in turn.tool_calls or [] %}<tool_call>\n"
     '{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}\n</tool_call>'
     "{% endfor %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+THINKING_TEMPLATE = (
+    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n"
+    "{% if enable_thinking is defined and not enable_thinking %}{{ '\\n</think>\\n\\n' }}{% endif %}{% endif %}"
 )
 # A server that fills omitted fields in from the model's files gives itself away with these.
 WILD_DEFAULTS = {"do_sample": True, "temperature": 1.9, "top_k": 400, "repetition_penalty": 1.9}
@@ -44,6 +49,27 @@ def with_tools_and_wild_defaults(source, folder):
     return folder
 
 
+def thinker(source, folder):
+    """A model that thinks until it would write a full stop, and writes </think> in its place."""
+    changes = {"tokenizer_config.json": {"chat_template": THINKING_TEMPLATE}}
+    folder.mkdir()
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+        text = json.dumps(_json(Path(source, name)) | changes.get(name, {}))
+        (folder / name).write_text(
+            text.replace('"<repo_name>"', '"<think>"').replace('"<reponame>"', '"</think>"')
+        )
+    tokenizer, config = _json(folder / "tokenizer.json"), _json(folder / "tokenizer_config.json")
+    for token in [*tokenizer["added_tokens"], *config["added_tokens_decoder"].values()]:
+        token["special"] &= "think>" not in token["content"]
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    weights = load_file(Path(source, "model.safetensors"))
+    pair = [tokenizer["model"]["vocab"][text] for text in (".", "</think>")]
+    weights["model.embed_tokens.weight"][pair] = weights["model.embed_tokens.weight"][pair[::-1]]
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
 def model_as_gguf(model, path):
     config, tokenizer = _json(model / "config.json"), _json(model / "tokenizer.json")
     writer = _writer(path)
@@ -56,16 +82,17 @@ def model_as_gguf(model, path):
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config["rope_theta"])
 
-    vocabulary, special = tokenizer["model"]["vocab"], {token["id"] for token in tokenizer["added_tokens"]}
+    vocabulary = tokenizer["model"]["vocab"]
+    kinds = {token["id"]: 3 if token["special"] else 4 for token in tokenizer["added_tokens"]}
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
-    writer.add_token_types([3 if token in special else 1 for token in range(len(vocabulary))])
+    writer.add_token_types([kinds.get(token, 1) for token in range(len(vocabulary))])
     writer.add_token_merges(tokenizer["model"]["merges"])
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_add_bos_token(False)
-    writer.add_chat_template(TEMPLATE)
+    writer.add_chat_template(_json(model / "tokenizer_config.json")["chat_template"])
     return _with_tensors(writer, model / "model.safetensors", config, path)
 
 

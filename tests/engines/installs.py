@@ -9,12 +9,19 @@ import struct
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2] / ".engines"
+RELEASES = [
+    line for line in Path(__file__).with_name("releases.txt").read_text().splitlines() if line[0] != "#"
+]
 
 VLLM_ARGS = ["--enforce-eager", "--gpu-memory-utilization=0.05", "--kv-cache-memory-bytes=268435456"]
 VLLM_ENV = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 _CLONE_NEWNET = 0x40000000
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 0x1
+
+
+def engine_of(release):
+    return release.partition("-")[0]
 
 
 def installed(engine):

@@ -11,13 +11,13 @@ from tests.embedded.models import load_model
 
 
 class Reference:
-    def __init__(self, model, adapters):
+    def __init__(self, model, adapters=()):
         torch.set_num_threads(1)  # the engine needs the other cores
         self.tokens = functools.cache(self._generate)
         self.tokenizer = AutoTokenizer.from_pretrained(model)
         base = load_model(model)
         base.generation_config = GenerationConfig(eos_token_id=self.tokenizer.eos_token_id, pad_token_id=0)
-        self._model = PeftModel.from_pretrained(base, adapters[0], "adapter0")
+        self._model = PeftModel.from_pretrained(base, adapters[0], "adapter0") if adapters else base
         for number, adapter in enumerate(adapters[1:], 1):
             self._model.load_adapter(adapter, f"adapter{number}")
 
@@ -51,7 +51,8 @@ class Reference:
         return logprob, len(ids) - first, table.argmax(-1).tolist() == ids[first:]
 
     def _using(self, adapter):
-        if adapter is None:
+        if adapter is not None:
+            self._model.set_adapter(f"adapter{adapter}")
+        elif isinstance(self._model, PeftModel):
             return self._model.disable_adapter()
-        self._model.set_adapter(f"adapter{adapter}")
         return contextlib.nullcontext()

@@ -95,7 +95,7 @@ def reference(files):
 def engine(request, files, tmp_path_factory):
     subject, folder = request.param, tmp_path_factory.mktemp("engine")
     model, adapters = files.model, files.adapters
-    if subject.name == "llamacpp":
+    if subject.engine == "llamacpp":
         adapters = [
             checkpoints.adapter_as_gguf(each, model, folder / f"{each.name}.gguf") for each in adapters
         ]
@@ -107,8 +107,9 @@ def engine(request, files, tmp_path_factory):
         session = Session(Options(job=folder / "calls.job", **options), print)
         try:
             # All that needs a launch flag comes in the first call, so that the engine starts once.
-            needs = [ask("a", 1, adapter=adapter) for adapter in adapters]
-            session.answer([*needs, ask("a", 1, chat=True, tools=TOOLS)])
+            has_adapters = "no adapters on a CPU" not in subject.quirks
+            needs = [ask("a", 1, adapter=adapter) for adapter in adapters if has_adapters]
+            session.answer([*needs, ask("a", 1), ask("a", 1, chat=True, tools=TOOLS)])
             yield Running(subject, session, options, adapters)
             assert session.status.incidents == []
         finally:
@@ -213,10 +214,10 @@ def test_sampling_follows_its_seed_and_its_filters(engine, reference):
 
 
 def test_an_overlong_prompt_is_an_error_and_a_long_answer_is_cut(engine):
-    nearly, over = " a" * (CONTEXT_TOKENS - 4), " a" * (CONTEXT_TOKENS + 1)
+    nearly, over = " a" * (CONTEXT_TOKENS - 8), " a" * (CONTEXT_TOKENS + 1)
     requests = [ask(nearly, 5000, ignore_eos=True), ask(over), ask(over, chat=True), ask(COUNTING)]
     cut, raw, chat, short = engine.session.answer(requests)
-    assert (cut.finish_reason, cut.completion_tokens) == ("length", 4)
+    assert (cut.finish_reason, cut.completion_tokens) == ("length", 8)
     assert raw.error.code is chat.error.code is ErrorCode.PROMPT_TOO_LONG
     assert short.response.startswith(" 5, 6")
 
