@@ -18,7 +18,7 @@ def machine(monkeypatch):
     def make(gpus, *installed):
         monkeypatch.setattr(wishes, "visible_gpus", lambda: list(map(str, range(gpus))))
         monkeypatch.setattr(wishes, "sees_gpu", lambda: gpus > 0)
-        monkeypatch.setattr(wishes, "find_packages", lambda python: installed)
+        monkeypatch.setattr(wishes, "find_package", lambda python, name: name in installed)
 
     return make
 

@@ -109,11 +109,22 @@ def test_an_odd_configuration_is_left_to_the_engine(machine, check, tmp_path, co
     assert check(write_model(tmp_path / "m", **config), tp=2) == []
 
 
-def test_the_vision_towers_heads_count_too(machine, check, tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "options", "split"),
+    [
+        ("siglip", {}, True),
+        ("intern_vit_6b", {}, False),
+        ("intern_vit_6b", {"name": "lmdeploy"}, False),
+        ("intern_vit_6b", {"name": "lmdeploy", "args": ("--backend=pytorch",)}, True),
+    ],
+)
+def test_a_vision_towers_heads_count_where_the_engine_splits_them(
+    machine, check, tmp_path, kind, options, split
+):
     machine(*[gpu()] * 4)
-    model = write_model(tmp_path / "m", vision_config={"num_attention_heads": 25})
-    assert check(model, tp=4) == [("heads-not-divisible", False)]
-    assert check.findings[0].fix == "Pass a --tp of 1."
+    model = write_model(tmp_path / "m", vision_config={"num_attention_heads": 25, "model_type": kind})
+    assert (("heads-not-divisible", False) in check(model, tp=4, **options)) == split
+    assert ("Pass a --tp of 1." in [finding.fix for finding in check.findings]) == split
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from onward._engines import model_files, preflight
-from onward._engines.model_files import inspect_adapter, inspect_model
+from onward._engines.model_files import (
+    check_transformers_can_load,
+    indexed_files,
+    inspect_adapter,
+    inspect_model,
+)
 from onward._engines.preflight import check_engine
 from onward._records.errors import OnwardError
 from onward._records.settings import EngineSettings, Settings, Task
@@ -54,6 +59,31 @@ def test_the_digest_follows_the_weights_and_the_template(model):
     (model / "chat_template.jinja").write_text("{{ messages }}")
     assert len({first.digest, retrained, digest(model)}) == 3
     assert (first.has_chat_template, inspect_model(str(model)).has_chat_template) == (False, True)
+
+
+@pytest.mark.parametrize("name", ["consolidated.safetensors", "gptq_model-4bit.safetensors", "weights.bin"])
+def test_weights_may_have_any_name_but_not_on_the_torch_engine(model, name):
+    (model / "model.safetensors").rename(model / "training_args.bin")
+    with pytest.raises(OnwardError, match="has no weights"):
+        digest(model)
+    digests = set()
+    for weights in ("one", "two"):
+        (model / name).write_text(weights)
+        digests.add(digest(model))
+    assert len(digests) == 2
+    with pytest.raises(OnwardError, match=f"has its weights in {name}"):
+        check_transformers_can_load(str(model))
+
+
+def test_an_index_names_the_shards(model):
+    (model / "model.safetensors").rename(model / "layers-0.safetensors")
+    shards = {"a": "layers-0.safetensors", "b": "outside.safetensors"}
+    (model / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    with pytest.raises(OnwardError, match=r"lacks outside\.safetensors"):
+        digest(model)
+    (model / "outside.safetensors").write_text("weights")
+    assert indexed_files(model) == list(shards.values())
+    check_transformers_can_load(str(model))
 
 
 def test_an_adapters_digest_follows_its_weights(tmp_path):

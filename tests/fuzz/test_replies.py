@@ -6,6 +6,7 @@ import msgspec
 import pytest
 
 from onward._engines.http import counters
+from onward._engines.http.chunks import parse_chunk
 from onward._engines.http.events import EventReader
 from onward._engines.http.refusals import MissingTemplateError, RetryableError, refusal
 from onward._engines.http.replies import Reply
@@ -82,7 +83,7 @@ def test_a_spoilt_stream(name):
         try:
             for data in [data for piece in pieces for data in reader.feed(piece)] + reader.finish():
                 if not reply.cut:
-                    reply.add(data)
+                    reply.add(parse_chunk(data))
             outcome = reply.outcome()
         except RowError as error:
             outcome = error.outcome
@@ -110,7 +111,7 @@ def test_a_spoilt_refusal():
         print("seed", seed)
         value = damaged(chance.choice([b"12", b"Fri, 25 Dec 2026 08:00:00 +0100"]), chance)
         headers = {chance.choice(["retry-after", "retry-after-ms"]): value.decode(errors="surrogateescape")}
-        fault = refusal(chance.choice([400, 429, 503]), spoilt(body, chance), headers)
+        fault = refusal(chance.choice([400, 429, 503]), spoilt(body, chance), headers, {"prompt": "a"})
         assert isinstance(fault, NAMED_FAULTS)
         str(fault).encode()
         if isinstance(fault, RetryableError):

@@ -8,10 +8,30 @@ import sysconfig
 
 TEMPLATE = "{% if tools %}<tool_call>{% endif %}{{ messages }}"
 SPECIAL_TOKENS = {"<s>": 1, "<|im_end|>": 2}
+# A value for each field of `Sampling` that differs from its default.
+ASKED = {
+    "max_tokens": 7,
+    "temperature": 0.5,
+    "top_p": 0.5,
+    "top_k": 5,
+    "stop": ("END",),
+    "seed": 3,
+    "n": 2,
+    "json_schema": {"type": "object"},
+    "ignore_eos": True,
+    "min_p": 0.1,
+    "repetition_penalty": 1.5,
+    "presence_penalty": 0.5,
+    "frequency_penalty": 0.5,
+    "min_tokens": 2,
+    "stop_token_ids": (1,),
+    "skip_special_tokens": False,
+}
 
 
 def model_folder(parent, *, template=TEMPLATE, **config):
     added = [{"id": token, "content": text, "special": True} for text, token in SPECIAL_TOKENS.items()]
+    added += [{"id": 3, "content": "<think>"}, {"id": 4, "content": "</think>"}]
     files = {
         "config.json": config,
         "tokenizer_config.json": {"chat_template": template, "bos_token": "<s>", "eos_token": "<|im_end|>"},

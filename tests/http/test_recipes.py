@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import json
 import subprocess
 import sys
@@ -11,47 +12,27 @@ from msgspec.structs import replace
 from onward._engines.http.dialect import Listing
 from onward._engines.http.plain import PlainDialect
 from onward._engines.http.refusals import RetryableError
-from onward._engines.preflight import fit, flag_remedies, resolve
+from onward._engines.preflight import caveats, fit, flag_remedies, resolve
 from onward._engines.servers import gguf
 from onward._engines.servers.auto import choose_engine
 from onward._engines.servers.catalog import SERVERS, dialect_for, recipe_for, server_target
 from onward._engines.servers.flags import Flags
 from onward._engines.servers.recipe import Site
-from onward._engines.servers.vllm import VllmRecipe
+from onward._engines.servers.vllm.recipe import VllmRecipe
 from onward._records.errors import OnwardError
 from onward._records.remedies import Remedy
 from onward._records.requests import Image, Request, Sampling
 from onward._records.settings import EngineSettings, Settings, Task
-from tests.http.folders import adapter_folder, environment, gguf_file, model_folder
+from tests.http.folders import ASKED, adapter_folder, environment, gguf_file, model_folder
 from tests.http.recording import RecordingWire
 
 LOWER, RAISE = Remedy.LOWER_MEMORY_SHARE, Remedy.RAISE_MEMORY_SHARE
 PACKAGES = {
     **dict.fromkeys(["vllm/__init__.py", "vllm/entrypoints/cli/main.py", "lmdeploy/__init__.py"], ""),
-    "lmdeploy/serve/openai/protocol.py": "logprob_start_len",
-    "vllm/entrypoints/launchers/cli_args.py": "api_server_count",
+    "vllm/entrypoints/launchers/cli_args.py": '"--api-server-count" "--tool-call-parser"',
     "sglang/__init__.py": "",
-    "sglang/srt/server_args.py": "disable_decode_cuda_graph",
+    "sglang/srt/server_args.py": '"--disable-decode-cuda-graph"',
     "sglang/launch_server.py": "import json, sys; print(json.dumps([sys.argv, sys.orig_argv]))",
-}
-# A value for each field that differs from its default.
-ASKED = {
-    "max_tokens": 7,
-    "temperature": 0.5,
-    "top_p": 0.5,
-    "top_k": 5,
-    "stop": ("END",),
-    "seed": 3,
-    "n": 2,
-    "json_schema": {"type": "object"},
-    "ignore_eos": True,
-    "min_p": 0.1,
-    "repetition_penalty": 1.5,
-    "presence_penalty": 0.5,
-    "frequency_penalty": 0.5,
-    "min_tokens": 2,
-    "stop_token_ids": (1,),
-    "skip_special_tokens": False,
 }
 
 
@@ -189,7 +170,7 @@ def test_lmdeploy_leaves_turbomind_only_when_it_must(settings, tmp_path):
 
 
 def test_an_old_lmdeploy_gets_raw_text_and_refuses_token_ids(settings, tmp_path):
-    protocol = "class ChatCompletionRequest:\n    seed: int\nclass EncodeResponse:\n    input_ids: list"
+    protocol = "class ChatCompletionRequest:\n    messages: str\nclass EncodeResponse:\n    input_ids: list"
     old = environment(tmp_path / "old", PACKAGES | {"lmdeploy/serve/openai/protocol.py": protocol})
     dialect = dialect_for(settings("lmdeploy", python=old))
     assert [body["messages"] for _, body in sent(dialect, row(prompt="<s>Hi"))] == ["<s>Hi"]
@@ -215,7 +196,7 @@ def test_a_memory_step_never_goes_the_wrong_way(start, steps):
 
 
 def test_a_switch_is_offered_once_in_the_installed_versions_spelling(settings, tmp_path):
-    old = environment(tmp_path / "old", PACKAGES | {"sglang/srt/server_args.py": "disable_cuda_graph"})
+    old = environment(tmp_path / "old", PACKAGES | {"sglang/srt/server_args.py": '"--disable-cuda-graph"'})
     assert flag_remedies(settings("sglang", python=old))(Remedy.EAGER) == "--disable-cuda-graph"
     assert "--disable-decode-cuda-graph" in flag_remedies(settings("sglang"))(Remedy.EAGER)
     for already in ({"remedies": (Remedy.EAGER,)}, {"args": ("--enforce-eager",)}):
@@ -227,7 +208,7 @@ def test_a_switch_is_offered_once_in_the_installed_versions_spelling(settings, t
     ("name", "source"), [("vllm", "vllm/engine/arg_utils.py"), ("sglang", "sglang/srt/server_args.py")]
 )
 def test_a_stream_interval_is_set_where_the_release_has_one(settings, tmp_path, name, source):
-    new = environment(tmp_path / "new", PACKAGES | {source: "stream_interval"})
+    new = environment(tmp_path / "new", PACKAGES | {source: '"--stream-interval" "--tool-call-parser"'})
     given = settings(name, python=new, args=("--stream-interval=8",))
     with_tools = fit(settings(name, python=new), [row(chat=True, tools=[{}])])
     every = (settings(name), settings(name, python=new), given, with_tools)
@@ -251,15 +232,57 @@ def test_the_server_gets_a_fresh_key_that_is_in_no_command_line(settings, tmp_pa
 @pytest.mark.parametrize("name", [*SERVERS, "url"])
 def test_no_sampling_field_is_dropped_in_silence(settings, name):
     assert ASKED.keys() == set(Sampling.__struct_fields__)
-    dialect = PlainDialect("m") if name == "url" else dialect_for(settings(name))
-    matched_by_the_client = {"lmdeploy": {"stop"}, "llamacpp": {"stop"}}.get(name, set())
+    dialect = PlainDialect("m", {}) if name == "url" else dialect_for(settings(name))
+    seen_to_by_the_client = {"lmdeploy": {"stop"}, "llamacpp": {"stop", "n"}}.get(name, set())
     usual = row(sampling=Sampling(temperature=1.0))
-    for field in ASKED.keys() - matched_by_the_client:
+    for field in ASKED.keys() - seen_to_by_the_client:
         request = row(sampling=replace(usual.sampling, **{field: ASKED[field]}))
         if objection := dialect.objection(request):
             assert field in objection
         else:
             assert sent(dialect, request) != sent(dialect, usual), field
+
+
+def test_a_template_from_a_flag_counts_and_going_raw_is_announced(settings, tmp_path):
+    def resolved(*args):
+        return resolve(settings("vllm", model=model_folder(tmp_path, template=None), args=args))
+
+    for found, route in [
+        (resolved(), "/v1/completions"),
+        (resolved("--chat-template", "{{ messages }}"), "/v1/chat/completions"),
+    ]:
+        assert [each for each, _ in sent(dialect_for(found.settings), row(chat=True))] == [route]
+        said = caveats(found.settings, [row(chat=True)], has_chat_template=found.has_chat_template)
+        assert ["no chat template" in each for each in said] == [True] * (route == "/v1/completions")
+
+
+def test_an_old_vllm_gets_only_the_fields_that_it_declares(settings, tmp_path):
+    fields = "".join(f"    {name}: int\n" for name in ("model", "messages", "max_tokens", "guided_json"))
+    protocol = {"vllm/entrypoints/openai/protocol.py": f"class ChatCompletionRequest(Base):\n{fields}"}
+    dialect = dialect_for(settings("vllm", python=environment(tmp_path / "old", PACKAGES | protocol)))
+    ((_, body),) = sent(dialect, row(chat=True, sampling=Sampling(json_schema={"type": "object"})))
+    assert body.keys() == {"model", "messages", "max_tokens", "guided_json"}
+    assert "cannot honour min_tokens" in dialect.objection(row(chat=True, sampling=Sampling(min_tokens=1)))
+
+
+def test_llamacpp_gets_a_flag_and_its_value_as_two_words(settings):
+    assert flags_of(settings("llamacpp", args=("--mmproj=a=b.gguf",))).words[-2:] == ("--mmproj", "a=b.gguf")
+
+
+@pytest.mark.parametrize(
+    ("template", "style", "always"),
+    [
+        ("{{ messages }}", None, False),
+        ("{# drops old </think> #}{{ messages }}", None, False),
+        ("{% if enable_thinking is false %}<think></think>{% endif %}", "qwen3", False),
+        ("{{ messages }}<think>\n", "deepseek-r1", True),
+    ],
+)
+def test_how_a_model_thinks_is_read_from_its_template(settings, tmp_path, template, style, always):
+    given = settings("vllm", model=model_folder(tmp_path, template=template))
+    assert recipe_for(given).traits.reasoning_style == style
+    with pytest.raises(OnwardError, match="always thinks") if always else contextlib.nullcontext():
+        resolve(replace(given, task=replace(given.task, no_thinking=True)))
 
 
 def test_llamacpp_gets_a_named_tool_as_its_only_and_required_one(settings):
@@ -271,7 +294,10 @@ def test_llamacpp_gets_a_named_tool_as_its_only_and_required_one(settings):
 
 
 def test_a_url_that_is_known_to_ignore_a_field_is_not_sent_it():
-    dialect, request = PlainDialect("m"), row(sampling=Sampling(repetition_penalty=1.2))
+    dialect, request = (
+        PlainDialect("m", {"llamacpp": SERVERS["llamacpp"].at_url}),
+        row(sampling=Sampling(repetition_penalty=1.2)),
+    )
     assert dialect.objection(request) is None
     dialect.meet(Listing(owner="llamacpp"))
     assert "repetition_penalty" in dialect.objection(request)

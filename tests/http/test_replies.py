@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from onward._engines.http.chunks import parse_chunk
 from onward._engines.http.events import EventReader
-from onward._engines.http.refusals import NoRoomError, RetryableError, refusal
+from onward._engines.http.refusals import RetryableError, refusal
 from onward._engines.http.replies import Reply
 from onward._engines.http.scores import read_echo
 from onward._engines.http.stops import StopFinder
@@ -34,7 +35,7 @@ def read(*chunks, stop_here=False, sampling=None, **fields):
     reply = Reply(request, Progress(), Meter(), stop_here=stop_here)
     for chunk in chunks:
         if not reply.cut:
-            reply.add(json.dumps(chunk).encode())
+            reply.add(parse_chunk(json.dumps(chunk).encode()))
     return reply.outcome()
 
 
@@ -96,17 +97,16 @@ def test_sglangs_ids_arrive_last_and_the_models_own_end_is_no_stop_reason():
     assert outcome.choices[0].stop_reason is None
 
 
-def test_top_logprobs_are_sorted_and_cut_or_else_refused():
-    def with_top(top):
-        return piece("a", finish_reason="length", logprobs={"token_logprobs": [-3.0], "top_logprobs": [top]})
+def test_top_logprobs_are_sorted_and_cut_and_carry_their_tokens():
+    def with_top(top, taken):
+        logprobs = {"tokens": [taken], "token_logprobs": [-3.0], "top_logprobs": [top]}
+        return piece("a", finish_reason="length", logprobs=logprobs)
 
     top = {"token_id:5": -3.0, "token_id:6": -2.0, "token_id:7": -1.0}
-    assert list(read(with_top(top), top_logprobs=2).choices[0].top_logprobs[0].items()) == [
-        (7, -1.0),
-        (6, -2.0),
-    ]
-    with pytest.raises(RowError, match="top_logprobs"):
-        read(with_top({"a": -3.0}), top_logprobs=2)
+    (by_id,) = read(with_top(top, "token_id:5"), top_logprobs=2, token_ids=True).choices
+    assert list(by_id.top_logprobs[0].items()) == [(7, -1.0), (6, -2.0)]
+    (by_text,) = read(with_top({"a": -3.0, "b": -2.0, "c": -1.0}, "a"), top_logprobs=2).choices
+    assert (by_text.tokens, by_text.top_tokens) == (("a",), ((("c", -1.0), ("b", -2.0)),))
 
 
 def test_a_server_that_ignores_echo_is_not_believed():
@@ -118,23 +118,23 @@ def test_a_server_that_ignores_echo_is_not_believed():
 
 
 @pytest.mark.parametrize(
-    ("after_the_limit", "room"),
+    ("after_the_limit", "prompt_tokens"),
     [
-        (" on this server. You requested a total of 600 tokens: 88 tokens from the input messages", 424),
-        (" and your request has 88 input tokens (512 > 512 - 88).", 424),
-        (". However, you requested 600 tokens (88 in the messages, 512 in the completion).", 424),
-        (". However, you requested 600 tokens (590 in the messages, 10 in the completion).", None),
+        (" on this server. You requested a total of 600 tokens: 88 tokens from the input messages", 88),
+        (" and your request has 88 input tokens (512 > 512 - 88).", 88),
+        (". However, you requested 600 tokens (88 in the messages, 512 in the completion).", 88),
+        (". However, you requested 600 tokens (590 in the messages, 10 in the completion).", 590),
         (". However, your prompt contains at least 513 input tokens", None),
     ],
 )
-def test_an_answer_that_does_not_fit_is_told_from_a_prompt_that_does_not(after_the_limit, room):
-    error = refusal(400, f"maximum context length is 512 tokens{after_the_limit}".encode(), {})
+def test_a_prompts_length_is_read_from_an_error_unless_it_is_only_a_bound(after_the_limit, prompt_tokens):
+    error = refusal(400, f"maximum context length is 512 tokens{after_the_limit}".encode(), {}, {})
     assert error.outcome.error.code is ErrorCode.PROMPT_TOO_LONG
-    assert (error.room_tokens if isinstance(error, NoRoomError) else None) == room
+    assert (error.context_tokens, error.prompt_tokens) == (512, prompt_tokens)
 
 
 def test_a_full_cache_in_llamacpp_lowers_the_load_and_blames_no_row():
-    assert refusal(500, b'{"error": {"message": "Context size has been exceeded."}}', {}).rate_limited
+    assert refusal(500, b'{"error": {"message": "Context size has been exceeded."}}', {}, {}).rate_limited
 
 
 def test_ranks_are_ordered_by_their_titles_once_all_are_there():

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from onward._engines.http.dialect import Rated, Rating
 from onward._engines.http.refusals import RetryableError
-from onward._engines.servers.vllm_scores import Scorer
+from onward._engines.servers.vllm.scores import Scorer
 
 VOCABULARY, BLOCK = 40, 16
 CONTEXT = tuple(place % VOCABULARY for place in range(500))

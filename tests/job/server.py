@@ -30,7 +30,7 @@ parser.add_argument("--litter", help="make a detached child, and shared memory o
 args = parser.parse_args()
 
 seen = collections.Counter()
-mood = {"hung": False, "drifted": False, "open": 0}
+mood = {"hung": False, "drifted": False, "odd": False, "jammed": False, "open": 0}
 lock = threading.Lock()
 
 
@@ -41,6 +41,17 @@ def once(name):
     except FileExistsError:
         return False
     return True
+
+
+def compile_kernels(*, in_frames):
+    """For 9 s, under Triton's frames or with a cache that grows."""
+    spin = "while time.monotonic() < end: pass"
+    with lock:
+        for number in range(18):
+            code = compile(spin, "triton/compiler/compiler.py" if in_frames else "kernels.py", "exec")
+            exec(code, {"time": time, "end": time.monotonic() + 0.5})
+            if not in_frames:
+                Path(os.environ["TRITON_CACHE_DIR"], str(number)).mkdir()
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -91,7 +102,13 @@ class Handler(BaseHTTPRequestHandler):
     def answer(self, body, text):
         mood["hung"] |= "HANG-ONCE" in text and once("hung")
         mood["drifted"] |= "DRIFT-ONCE" in text and once("drifted")
-        words = [f"{word} " for word in ("Drivel" if mood["drifted"] else "Echo", *text.split())]
+        mood["odd"] |= "ODD-PROBE" in text
+        mood["jammed"] |= "JAM-ALWAYS" in text or ("JAM-ONCE" in text and once("jammed"))
+        if "COMPILE" in text:
+            compile_kernels(in_frames="FRAMES" in text)
+        with lock:  # nothing is answered while it compiles
+            drifted = mood["drifted"] or (mood["odd"] and not text.startswith("say") and once("odd"))
+        words = [f"{word} " for word in ("Drivel" if drifted else "Echo", *text.split())]
         if args.no_stream:
             choice = {"message": {"content": "".join(words)}, "finish_reason": "stop"}
             return self.send_json(200, {"choices": [choice]})
@@ -101,11 +118,11 @@ class Handler(BaseHTTPRequestHandler):
         if "SLOW-PREFILL" in text:
             time.sleep(float(text.split()[-1]))
         for word in words:
-            while mood["hung"] or "STICK" in text:
+            while mood["hung"] or "STICK" in text or (mood["jammed"] and "ENCODE" in text):
                 self.wfile.write(b': keep-alive\n\ndata: {"choices": [{"delta": {"content": ""}}]}\n\n')
                 time.sleep(0.1)
             time.sleep(args.token_s)
-            logprobs = {"content": [{"logprob": -4.0 if mood["drifted"] else -0.1}]}
+            logprobs = {"content": [{"logprob": -4.0 if drifted else -0.1}]}
             piece = {"delta": {"content": word}} if "messages" in body else {"text": word}
             self.send_event({"choices": [piece | ({"logprobs": logprobs} if body.get("logprobs") else {})]})
             if "ONCE-CUT" in text and seen[text] == 1:

@@ -103,12 +103,40 @@ def test_a_row_that_hangs_or_corrupts_the_engine_is_convicted(work, script, code
     assert_untouched(work, 12, {5: code})
 
 
-def test_a_stuck_row_is_retried_and_then_ended_without_a_restart(work):
+def starts(work):
+    return (work.job / "logs/r0.log").read_text().count("starting with")
+
+
+def test_a_stuck_row_is_retried_and_is_ended_only_on_a_fresh_engine(work):
     work.write_with(20, {3: "say STICK"})
     work.run(work.server_command(), "--stall-timeout=3", expect=3)
     assert_untouched(work, 20, {3: "stalls-engine"})
+    assert (work.prompts_sent().count("say STICK"), starts(work)) == (3, 2)
+    assert {incident["verdict"] for incident in work.status()["incidents"]} == {"row"}
+
+
+def test_a_row_that_sticks_on_a_url_is_ended_when_it_sticks_alone(work):
+    work.write_with(20, {3: "say STICK"})
+    work.run(work.server_url(), "--stall-timeout=3", expect=3)
+    assert_untouched(work, 20, {3: "stalls-engine"})
     assert work.prompts_sent().count("say STICK") == 2
-    assert (work.job / "logs/r0.log").read_text().count("starting with") == 1
+
+
+@pytest.mark.parametrize(("trigger", "convicted"), [("JAM-ONCE", {}), ("JAM-ALWAYS", {9: "stalls-engine"})])
+def test_a_hung_image_encoder_is_restarted_though_text_is_still_answered(work, trigger, convicted):
+    work.write([f"say {number} ENCODE {trigger * (number == 9)}" for number in range(30)])
+    work.run(work.server_command(), "--stall-timeout=2", "--concurrency=4", expect=3 if convicted else 0)
+    assert_untouched(work, 30, convicted)
+    assert starts(work) == 2 or convicted
+
+
+@pytest.mark.parametrize("sign", ["FRAMES", "CACHE"])
+def test_a_compiler_inside_the_engine_is_given_time(work, sign):
+    (cache := work.path / "kernels").mkdir()
+    work.env["TRITON_CACHE_DIR"] = str(cache)
+    work.write([f"say COMPILE-{sign}"])
+    work.run(work.server_command(), "--stall-timeout=4")
+    assert what_happened(work) == []
 
 
 def test_a_stuck_row_is_noticed_while_others_still_flow(work):
@@ -183,8 +211,14 @@ def test_a_flood_never_reaches_the_journal(work):
 def test_plausible_rubbish_is_caught_by_the_last_probe_and_redone(work):
     work.write_with(30, {25: "say 25 DRIFT-ONCE"})
     work.run(work.server_command(), "--concurrency=2")
-    assert [kind for kind, *_ in what_happened(work)] == ["corrupt"]
+    assert what_happened(work) == [("corrupt", None, "unknown")]
     assert {record["response"][:4] for record in work.output()} == {"Echo"}
+
+
+def test_one_odd_probe_is_asked_again_and_costs_no_restart(work):
+    work.write_with(30, {25: "say 25 ODD-PROBE"})
+    work.run(work.server_command(), "--concurrency=2")
+    assert what_happened(work) == [] and (work.path / "odd").exists()
 
 
 def test_a_model_that_repeats_itself_is_not_corrupt(work):

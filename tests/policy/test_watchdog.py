@@ -52,6 +52,15 @@ def test_a_long_prefill_a_starved_engine_and_a_compilation_get_more_time_but_not
     assert seconds_until(Stage.OVERDUE, Watchdog(None), compiling=True) == 1830
 
 
+def test_silences_are_excused_as_compiling_for_half_an_hour():
+    watchdog, excused = Watchdog(None), 0
+    while watchdog.silence(TICK_S) is Stage.HEALTHY or (
+        watchdog.excuse_as_compiling() and (excused := excused + 1)
+    ):
+        pass
+    assert excused == 1800 / 25
+
+
 def test_a_silent_row_is_stuck_only_if_many_have_overtaken_it():
     stuck = Watchdog(None).row_is_stuck
     assert stuck(31, overtaken_by=200, in_flight=64, unread_chars=0)
@@ -75,6 +84,8 @@ def test_a_row_that_is_not_streamed_is_stuck_only_once_it_could_have_written_its
         (lambda t: Vitals(written_bytes=int(2e6 * min(t, 600))), 720, "waiting"),
         (lambda t: Vitals(written_bytes=int(2e6 * t)), None, "downloading"),
         (lambda t: Vitals(memory_bytes=int(2e6 * t)), None, "loading"),
+        (lambda t: Vitals(memory_bytes=int(2e8 * (t % 20))), None, "loading"),  # shards, mapped in turn
+        (lambda t: Vitals(memory_bytes=int(5e6 * (t % 2))), 121, "waiting"),
         (lambda t: Vitals(read_bytes=int(2e6 * t), compiling=True), None, "compiling"),
     ],
 )
