@@ -34,6 +34,7 @@ REQUEST_MODELS = {
 
 def do_without_what_is_missing():
     """A release that borrows another's packages lacks some kernels and helpers. No parser needs those."""
+    importlib.import_module("xgrammar")  # request models have its types, so they must be the real ones
     real_import = builtins.__import__
 
     def lenient_import(name, importer=None, scope=None, names=(), level=0):
@@ -54,7 +55,7 @@ def do_without_what_is_missing():
     package.__path__ = [str(FOLDER)]
 
 
-@functools.cache
+@functools.lru_cache
 def own(name, *patterns):
     """A class or a function, from wherever this release keeps it."""
     for file in sorted(file for pattern in patterns for file in FOLDER.glob(pattern)):
@@ -65,6 +66,7 @@ def own(name, *patterns):
 
 
 def vllm_flags(argv):
+    importlib.import_module("vllm.platforms").current_platform.device_type = "cpu"  # its parser needs one
     parser = own("FlexibleArgumentParser", "utils.py", "utils/*.py")()
     if argv[0] == "serve":
         own("ServeSubcommand", "entrypoints/cli/serve.py")().subparser_init(parser.add_subparsers())
@@ -85,7 +87,7 @@ def vllm_flags(argv):
     return flags
 
 
-@functools.cache
+@functools.lru_cache
 def lmdeploy_parser():
     own("SubCliServe", "cli/serve.py").add_parsers()
     return own("CLI", "cli/cli.py").parser

@@ -24,6 +24,9 @@ class Reference:
     def encode(self, text):
         return self.tokenizer.encode(text)
 
+    def spellings(self, token):
+        return self.tokenizer.decode([token]), f"token_id:{token}"
+
     def chat(self, messages, **options):
         messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         return self.tokenizer.apply_chat_template(

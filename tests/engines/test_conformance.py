@@ -11,6 +11,7 @@ from openai.types.chat import ChatCompletion
 import onward
 from onward._job.options import Options
 from onward._job.session import Session
+from onward._outputs.details import rated_tokens
 from onward._records.errors import OnwardError
 from onward._records.requests import Request, Sampling
 from onward._records.results import ErrorCode
@@ -235,14 +236,20 @@ def test_logprobs(engine, reference, chat):
     tokens = reference.tokens(prompt, 3)
     table = reference.logprobs(reference.encode(prompt) + tokens)[-4:-1]
     expected = [float(row[token]) for row, token in zip(table, tokens, strict=True)]
+    if engine.refuses("logprobs", ask(STORY, 3, chat=chat, logprobs=True)):
+        return
+    (choice,) = engine.one(STORY, 3, chat=chat, logprobs=True, top_logprobs=2).choices
+    rated = rated_tokens(choice)
+    assert [each["logprob"] for each in rated] == pytest.approx(expected, **CLOSE)
+    for each, token, row in zip(rated, tokens, table, strict=True):
+        values, best = row.topk(2)
+        assert each["token"] in reference.spellings(token)
+        for rival, value, number in zip(each["top_logprobs"], values.tolist(), best.tolist(), strict=True):
+            assert rival["token"] in reference.spellings(number)
+            assert rival["logprob"] == pytest.approx(value, **CLOSE)
     assert engine.one(STORY, 3, chat=chat, logprobs=True).choices[0].logprobs == pytest.approx(
         expected, **CLOSE
     )
-    if not engine.refuses("top_logprobs", ask(STORY, 3, chat=chat, top_logprobs=2)):
-        tops = engine.one(STORY, 3, chat=chat, top_logprobs=2).choices[0].top_logprobs
-        for top, row in zip(tops, table, strict=True):
-            assert list(top) == row.topk(2).indices.tolist()
-            assert list(top.values()) == pytest.approx(row.topk(2).values.tolist(), **CLOSE)
 
 
 def test_scores(engine, reference):

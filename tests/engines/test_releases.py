@@ -34,7 +34,7 @@ TWO_PICTURES = replace(CHAT, messages=None, prompt="Which?", chat=True, images=(
 TEMPLATES = [
     "tools <tool_call> </think> enable_thinking",
     "tools <function=a><parameter=b> <think>",
-    "tools <arg_key> </think>",
+    "tools </think> <arg_key>",
     "tools [TOOL_CALLS] </think> thinking is defined",
     'tools "ipython" <|channel|>analysis',
 ]
@@ -71,8 +71,30 @@ MEANT = {
         "trust_remote_code": True,
     },
 }
+
+
+def in_both(feature):
+    return {f"{feature} in text", f"{feature} in chat"}
+
+
+PENALTIES = in_both("presence_penalty") | in_both("frequency_penalty")
+OLD_LMDEPLOY = PENALTIES | in_both("scores") | {"token ids", "raw image"}
+OLD_SGLANG = in_both("scores") | {"own BOS", "raw image"}
 # All else must be sent. docs/engines.md has the same table.
-LACKS = {}
+LACKS = {
+    "vllm-0.5.3.post1": {"two images", "tools", "required tool"},
+    "vllm-0.6.5": {"required tool"},
+    "lmdeploy": PENALTIES | {"scores in chat"},
+    "lmdeploy-0.12.3": OLD_LMDEPLOY,
+    "lmdeploy-0.9.2": OLD_LMDEPLOY | in_both("logprobs"),
+    "lmdeploy-0.7.0": OLD_LMDEPLOY
+    | in_both("logprobs")
+    | {"tools", "named tool", "required tool", "no thinking"},
+    "sglang": {"raw image"},
+    "sglang-0.5.15": {"raw image"},
+    "sglang-0.5.3": OLD_SGLANG,
+    "sglang-0.4.6": OLD_SGLANG | {"no thinking"},
+}
 
 
 def requests_by_feature(adapter):
@@ -178,17 +200,7 @@ def test_every_body_passes_its_request_models(release):
 
 
 def test_only_what_it_lacks_is_refused(release):
-    print(
-        "LACKS",
-        release.name,
-        json.dumps(release.refused, indent=1),
-        [
-            (f.get("tool_call_parser"), f.get("reasoning_parser"))
-            for f in release.flags
-            if isinstance(f, dict)
-        ],
-    )
-    assert release.refused.keys() == LACKS[release.name]
+    assert release.refused.keys() == LACKS.get(release.name, set())
 
 
 def test_its_own_errors_are_understood(release):

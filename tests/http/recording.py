@@ -18,7 +18,8 @@ class RecordingWire:
             text = "".join(map(chr, body["tokens"]))
             return json.dumps({"text": text, "prompt": text}).encode()
         if route == "/generate":
-            rated = [[-1.0, token, None] for token in body["input_ids"][body["logprob_start_len"] :]]
+            first = body["logprob_start_len"] + ("sampling_params" not in body)  # SGLang's, or LMDeploy's
+            rated = [[-1.0, token, None] for token in body["input_ids"][first:]]
             meta = {"input_token_logprobs": rated, "input_top_logprobs": [[each] for each in rated]}
             return json.dumps({"meta_info": meta}).encode()
         if route == "/v1/completions":

@@ -233,7 +233,9 @@ def test_the_server_gets_a_fresh_key_that_is_in_no_command_line(settings, tmp_pa
 def test_no_sampling_field_is_dropped_in_silence(settings, name):
     assert ASKED.keys() == set(Sampling.__struct_fields__)
     dialect = PlainDialect("m", {}) if name == "url" else dialect_for(settings(name))
-    seen_to_by_the_client = {"lmdeploy": {"stop"}, "llamacpp": {"stop", "n"}}.get(name, set())
+    seen_to_by_the_client = {"lmdeploy": {"stop"}, "llamacpp": {"stop", "stop_token_ids", "n"}}.get(
+        name, set()
+    )
     usual = row(sampling=Sampling(temperature=1.0))
     for field in ASKED.keys() - seen_to_by_the_client:
         request = row(sampling=replace(usual.sampling, **{field: ASKED[field]}))

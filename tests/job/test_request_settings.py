@@ -7,6 +7,7 @@ import pyarrow.parquet
 import pytest
 
 import onward
+from tests.embedded.models import tiny_llama
 from tests.job.harness import codes
 from tests.job.scripted_server import answer, prompt_of, serving
 
@@ -129,6 +130,7 @@ def test_python_takes_the_same_settings():
 
 def test_a_setting_that_an_engine_lacks_is_refused_by_name(work):
     work.write(["say a", {"prompt": "say b", "params": {"mirostat": 2}}])
-    work.run("--engine=sim", expect=3)
+    model = tiny_llama(work.path / "model")
+    work.run("--engine=torch", f"--model={model}", "--max-tokens=2", expect=3)
     assert codes(work.output()) == {1: "rejected"}
     assert "mirostat" in work.output()[1]["onward"]["error"]["message"]

@@ -24,6 +24,9 @@ _NOT_TAKEN = re.compile(
     re.IGNORECASE,
 )
 _OUT_OF_RANGE = re.compile(r"too large|at most|less than|greater than|exceed|maximum", re.IGNORECASE)
+_THEN_A_VALUE = (
+    r"\s*:\s*(?i:[^\w\s]|\d|true|false)"  # and not a sentence, as in Gemini's `"seed": Cannot find`
+)
 
 
 class BodyFixes:
@@ -81,5 +84,5 @@ class BodyFixes:
 def _naming(field: str) -> re.Pattern[str]:
     """Not as a key of the body, which some servers quote whole. `n` is so short that it needs quotes."""
     if field == "n":
-        return re.compile(r"""["'`]n\\*["'`](?!\s*:)""")
-    return re.compile(rf"""(?<![\w-]){field}\b(?!\\*["']\s*:)""")
+        return re.compile(rf"""["'`]n\\*["'`](?!{_THEN_A_VALUE})""")
+    return re.compile(rf"""(?<![\w-]){field}\b(?!\\*["']{_THEN_A_VALUE})""")
