@@ -5,7 +5,7 @@ DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 # Bytecode caches halve the time that each engine takes to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-browser test-engines test-gpu lint bench
+.PHONY: install demo test test-browser test-conformance test-engines test-gpu lint bench
 
 install: .venv/installed
 
@@ -35,6 +35,12 @@ test-browser: install
 	command -v chromium || (apt-get update && apt-get install --yes chromium)
 	$(BIN)/pip install --quiet playwright
 	$(BIN)/pytest tests/browser
+
+# The two engines that serve on a CPU with their own kernels.
+test-conformance: install
+	tests/engines/install.sh vllm llamacpp
+	CUDA_VISIBLE_DEVICES= RELEASES='vllm llamacpp' $(BIN)/pytest tests/engines/test_conformance.py \
+		tests/engines/test_reasoning.py
 
 test-engines: install test-browser
 	tests/engines/install.sh

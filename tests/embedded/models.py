@@ -5,7 +5,8 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
-from onward._engines.model_files import MODEL, local_folder
+from onward._engines.servers.launcher import fetch_model
+from onward._records.settings import Task
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -28,8 +29,8 @@ TINY = {
 
 
 def located(name):
-    """The model's cached folder if there is one, which loads without asking the hub."""
-    return str(local_folder(str(name), MODEL) or name)
+    """The model's folder, which loads without asking the hub. It is fetched if need be."""
+    return fetch_model(Task(model=str(name)))
 
 
 def load_model(name, **options):

@@ -21,7 +21,8 @@ TEMPLATE = (
 THINKING_TEMPLATE = (
     "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n"
-    "{% if enable_thinking is defined and not enable_thinking %}{{ '\\n</think>\\n\\n' }}{% endif %}{% endif %}"
+    "{% if enable_thinking is defined and not enable_thinking %}{{ '\\n</think>\\n\\n' }}{% endif %}"
+    "{% endif %}"
 )
 # A server that fills omitted fields in from the model's files gives itself away with these.
 WILD_DEFAULTS = {"do_sample": True, "temperature": 1.9, "top_k": 400, "repetition_penalty": 1.9}
@@ -64,8 +65,10 @@ def thinker(source, folder):
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     weights = load_file(Path(source, "model.safetensors"))
-    pair = [tokenizer["model"]["vocab"][text] for text in (".", "</think>")]
-    weights["model.embed_tokens.weight"][pair] = weights["model.embed_tokens.weight"][pair[::-1]]
+    table, vocabulary = weights["model.embed_tokens.weight"], tokenizer["model"]["vocab"]
+    pair = [vocabulary[text] for text in (".", "</think>")]
+    table[pair] = table[pair[::-1]]
+    table[vocabulary["<think>"]] = table[vocabulary["Answer"]] / 2  # it reads as that, and is never written
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     return folder
 

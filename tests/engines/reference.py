@@ -25,7 +25,12 @@ class Reference:
         return self.tokenizer.encode(text)
 
     def spellings(self, token):
-        return self.tokenizer.decode([token]), f"token_id:{token}"
+        """As text, by id, and as LMDeploy has it."""
+        return (
+            self.tokenizer.decode([token]),
+            f"token_id:{token}",
+            self.tokenizer.convert_ids_to_tokens(token),
+        )
 
     def chat(self, messages, **options):
         messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages

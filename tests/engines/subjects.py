@@ -1,5 +1,6 @@
 """The releases that can serve without a GPU: how each is started, and what it is known to lack."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,6 +15,7 @@ _LLAMACPP = {"engine_arg": ["--threads 1", "--cache-type-k f32", "--cache-type-v
 _LLAMACPP_LACKS = {"score", "score a chat", "min_tokens", "frequency_penalty", "skip_special_tokens"}
 _LMDEPLOY = ["--backend=pytorch", "--max-batch-size=8"]
 _LMDEPLOY_LACKS = {"score a chat", "frequency_penalty", "stop_token_ids"}
+_OLD_LMDEPLOY_LACKS = _LMDEPLOY_LACKS | {"score", "token ids", "tool_choice"}
 _SGLANG = ["--device=cpu", "--attention-backend=torch_native", "--lora-backend=torch_native"]
 _STAND_INS = {
     "PYTHONPATH": str(Path(__file__).with_name("standin")),
@@ -27,10 +29,9 @@ class Subject:
     name: str  # of a release
     options: dict
     env: dict = field(default_factory=dict)
-    lacks: set = field(
-        default_factory=set
-    )  # it must refuse these by name; docs/engines.md has the same table
-    quirks: set = field(default_factory=set)  # what it does in a way of its own, which the same page gives
+    # docs/engines.md gives both.
+    lacks: set = field(default_factory=set)  # it must refuse these by name
+    quirks: set = field(default_factory=set)  # what it does in a way of its own
 
     @property
     def engine(self):
@@ -43,7 +44,7 @@ class Subject:
         )
 
 
-SUBJECTS = [
+_ALL = [
     Subject("torch", {"dtype": "float32"}, lacks={"tool_choice"}),
     Subject("vllm", _VLLM, VLLM_ENV),
     Subject("vllm-0.29.0", _VLLM, VLLM_ENV),
@@ -57,11 +58,15 @@ SUBJECTS = [
     Subject("llamacpp", _LLAMACPP, lacks=_LLAMACPP_LACKS),
     Subject("llamacpp-8224", _LLAMACPP, lacks=_LLAMACPP_LACKS),
     Subject("llamacpp-7126", _LLAMACPP, lacks=_LLAMACPP_LACKS),
-    Subject("llamacpp-5649", _LLAMACPP, lacks=_LLAMACPP_LACKS),
+    Subject("llamacpp-5649", _LLAMACPP, lacks=_LLAMACPP_LACKS | {"no thinking"}),
     Subject("lmdeploy", {"engine_arg": _LMDEPLOY}, _STAND_INS, _LMDEPLOY_LACKS),
-    Subject("lmdeploy-0.12.3", {"engine_arg": _LMDEPLOY}, _STAND_INS, _LMDEPLOY_LACKS),
+    Subject("lmdeploy-0.12.3", {"engine_arg": _LMDEPLOY}, _STAND_INS, _OLD_LMDEPLOY_LACKS),
     Subject(
-        "lmdeploy-0.7.0", {"engine_arg": [*_LMDEPLOY, "--chat-template=qwen"]}, _STAND_INS, _LMDEPLOY_LACKS
+        "lmdeploy-0.7.0",
+        {"engine_arg": [*_LMDEPLOY, "--chat-template=chatml"]},
+        _STAND_INS,
+        lacks=_OLD_LMDEPLOY_LACKS | {"logprobs", "tools"},
+        quirks={"no token ids", "hides its last token", "needs room", "own chat template"},
     ),
     Subject(
         "sglang",
@@ -70,3 +75,6 @@ SUBJECTS = [
         quirks={"penalises only the answer"},
     ),
 ]
+# RELEASES='vllm llamacpp-5649' picks some of them.
+_BY_NAME = {subject.name: subject for subject in _ALL}
+SUBJECTS = [_BY_NAME[name] for name in os.environ.get("RELEASES", "").split() or _BY_NAME]

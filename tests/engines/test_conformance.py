@@ -57,6 +57,10 @@ class Running:
     def text(self, *args, **fields):
         return self.one(*args, **fields).choices[0].text
 
+    def has_ids(self, choice, expected):
+        """An engine that cannot give them gives none, and not wrong ones."""
+        return choice.token_ids == (None if "no token ids" in self.subject.quirks else tuple(expected))
+
     def refuses(self, feature, request, naming=None):
         """Check that an engine that lacks a feature says so. Return whether this is such an engine."""
         if feature not in self.subject.lacks:
@@ -133,20 +137,22 @@ def test_a_chat_gets_its_template_once_and_ends_at_the_models_own_token(engine, 
         (choice,) = outcome.choices
         assert (choice.finish_reason, choice.stop_reason) == ("stop", None)
         assert choice.text == reference.text(prompt, 40)
-        assert list(choice.token_ids) == reference.tokens(prompt, 40)
-        assert (outcome.prompt_tokens, outcome.completion_tokens) == (
-            len(reference.encode(prompt)),
-            len(choice.token_ids),
-        )
+        tokens = reference.tokens(prompt, 40)
+        assert engine.has_ids(choice, tokens)
+        assert outcome.prompt_tokens == len(reference.encode(prompt))
+        assert outcome.completion_tokens == len(tokens) - ("hides its last token" in engine.subject.quirks)
 
 
 def test_token_ids_are_taken_as_they_are(engine, reference):
     prompt = reference.chat(QUESTION)  # it opens with the model's BOS
     ids = tuple(reference.encode(prompt))
+    if engine.refuses("token ids", ask(prompt_ids=ids)):
+        assert engine.one(prompt, 4).prompt_tokens == len(ids)
+        return
     for fields in ({"prompt_ids": ids}, {"prompt": prompt}):
         outcome = engine.one(max_tokens=4, token_ids=True, **fields)
-        assert outcome.prompt_ids == ids
-        assert list(outcome.choices[0].token_ids) == reference.tokens(prompt, 4)
+        assert (outcome.prompt_ids, outcome.response) == (ids, reference.text(prompt, 4))
+        assert engine.has_ids(outcome.choices[0], reference.tokens(prompt, 4))
 
 
 @pytest.mark.parametrize("stop", [", 7", "6, ", " 7"])
@@ -172,7 +178,8 @@ def test_a_special_token_works_as_a_stop_string(engine, reference):
     prompt = "\n".join(f"<|im_start|>{turn}<|im_end|>" for turn in turns)
     assert reference.tokens(prompt, 2) == reference.encode("\n<|im_start|>")
     (choice,) = engine.one(prompt, stop=("<|im_start|>",)).choices
-    assert (choice.text, choice.finish_reason, choice.stop_reason) == ("\n", "stop", "<|im_start|>")
+    assert (choice.text, choice.finish_reason) == ("\n", "stop")
+    assert choice.stop_reason == (None if "hides its last token" in engine.subject.quirks else "<|im_start|>")
     keeping = {"prompt": prompt, "max_tokens": 2, "skip_special_tokens": False}
     if not engine.refuses("skip_special_tokens", ask(**keeping)):
         assert engine.text(**keeping) == "\n<|im_start|>"
@@ -182,7 +189,8 @@ def test_stop_token_ids(engine, reference):
     (seven,) = reference.encode("7")
     if not engine.refuses("stop_token_ids", ask(COUNTING, 30, stop_token_ids=(seven,))):
         (choice,) = engine.one(COUNTING, 30, stop_token_ids=(seven,), token_ids=True).choices
-        assert (choice.text, choice.stop_reason, choice.token_ids[-1]) == (" 5, 6, ", seven, seven)
+        assert (choice.text, choice.stop_reason) == (" 5, 6, ", seven)
+        assert engine.has_ids(choice, reference.encode(" 5, 6, 7"))
 
 
 def test_an_answer_can_be_kept_from_ending(engine, reference):
@@ -198,6 +206,9 @@ def test_penalties(engine, reference):
     prompt = "cat cat cat cat cat cat cat"
     plain, penalised = reference.text(prompt, 8), reference.text(prompt, 8, repetition_penalty=1.8)
     assert plain != penalised
+    if "penalises only the answer" in engine.subject.quirks:
+        first = reference.text(prompt, 1)
+        penalised = first + reference.text(prompt + first, 7, repetition_penalty=1.8)
     assert engine.text(prompt, repetition_penalty=1.8) == penalised
     if not engine.refuses("frequency_penalty", ask(prompt, frequency_penalty=2.0)):
         text = engine.text(prompt, frequency_penalty=2.0)
@@ -218,7 +229,10 @@ def test_an_overlong_prompt_is_an_error_and_a_long_answer_is_cut(engine):
     nearly, over = " a" * (CONTEXT_TOKENS - 8), " a" * (CONTEXT_TOKENS + 1)
     requests = [ask(nearly, 5000, ignore_eos=True), ask(over), ask(over, chat=True), ask(COUNTING)]
     cut, raw, chat, short = engine.session.answer(requests)
-    assert (cut.finish_reason, cut.completion_tokens) == ("length", 8)
+    if "needs room" in engine.subject.quirks:  # for 128 tokens, unless `max_tokens` fits
+        assert cut.error.code is ErrorCode.PROMPT_TOO_LONG
+    else:
+        assert (cut.finish_reason, cut.completion_tokens) == ("length", 8)
     assert raw.error.code is chat.error.code is ErrorCode.PROMPT_TOO_LONG
     assert short.response.startswith(" 5, 6")
 
@@ -255,7 +269,7 @@ def test_logprobs(engine, reference, chat):
 def test_scores(engine, reference):
     context, continuations = "1, 2, 3,", (" 4, 5", " a banana")
     if engine.refuses("score", ask(context, continuations=continuations)):
-        with pytest.raises(OnwardError, match="cannot score"):
+        with pytest.raises(OnwardError, match=r"cannot score|too old for scores"):
             onward.run([{"prompt": context, "continuations": continuations}], **engine.options)
         return
     expected = [reference.score(context, text) for text in continuations]
@@ -301,6 +315,8 @@ def test_prompt_logprobs(engine, reference):
 
 
 def test_each_row_gets_its_own_adapter(engine, reference):
+    if "no adapters on a CPU" in engine.subject.quirks:
+        pytest.skip("only its parser has met the flags for adapters")
     expected = [reference.text(STORY, 8, adapter=number) for number in (0, 1, None)]
     assert len(set(expected)) == 3
     names = [*engine.adapters, None, "/no/such/adapter"]
@@ -350,14 +366,23 @@ def test_a_batch_file_runs_as_it_is(engine, reference, tmp_path):
         assert lines[name]["error"] is None
         return kind.model_validate(lines[name]["response"]["body"])
 
+    def is_refused(name, feature):
+        if feature in engine.subject.lacks:
+            assert feature in lines[name]["error"]["message"]
+        return feature in engine.subject.lacks
+
     assert parsed("text", Completion).choices[0].text == reference.text(COUNTING, 3)
-    spelt = [f"token_id:{token}" for token in reference.tokens(COUNTING, 3)]
-    assert parsed("ids", Completion).choices[0].logprobs.tokens == spelt
-    assert [token.logprob < 0 for token in parsed("rated").choices[0].logprobs.content] == [True] * 3
+    if not is_refused("ids", "token ids"):
+        by_text, by_id, _ = zip(*map(reference.spellings, reference.tokens(COUNTING, 3)), strict=True)
+        spelt = by_text if "no token ids" in engine.subject.quirks else by_id
+        assert parsed("ids", Completion).choices[0].logprobs.tokens == list(spelt)
+    if not is_refused("rated", "logprobs"):
+        assert [token.logprob < 0 for token in parsed("rated").choices[0].logprobs.content] == [True] * 3
     assert json.loads(parsed("schema").choices[0].message.content).keys() == {"city"}
+    if is_refused("offered", "tools"):
+        return
     assert parsed("offered").usage.prompt_tokens > parsed("schema").usage.prompt_tokens + 50
-    if "tool_choice" in engine.subject.lacks:
-        assert "tool_choice" in lines["required"]["error"]["message"]
+    if is_refused("required", "tool_choice"):
         return
     call = parsed("required").choices[0].message.tool_calls[0].function
     assert (call.name, json.loads(call.arguments).keys()) == ("weather", {"city"})

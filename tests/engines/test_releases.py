@@ -78,7 +78,7 @@ def in_both(feature):
 
 
 PENALTIES = in_both("presence_penalty") | in_both("frequency_penalty")
-OLD_LMDEPLOY = PENALTIES | in_both("scores") | {"token ids", "raw image"}
+OLD_LMDEPLOY = PENALTIES | in_both("scores") | {"token ids", "raw image", "named tool", "required tool"}
 OLD_SGLANG = in_both("scores") | {"own BOS", "raw image"}
 # All else must be sent. docs/engines.md has the same table.
 LACKS = {
@@ -87,9 +87,7 @@ LACKS = {
     "lmdeploy": PENALTIES | {"scores in chat"},
     "lmdeploy-0.12.3": OLD_LMDEPLOY,
     "lmdeploy-0.9.2": OLD_LMDEPLOY | in_both("logprobs"),
-    "lmdeploy-0.7.0": OLD_LMDEPLOY
-    | in_both("logprobs")
-    | {"tools", "named tool", "required tool", "no thinking"},
+    "lmdeploy-0.7.0": OLD_LMDEPLOY | in_both("logprobs") | {"tools", "no thinking"},
     "sglang": {"raw image"},
     "sglang-0.5.15": {"raw image"},
     "sglang-0.5.3": OLD_SGLANG,

@@ -16,6 +16,7 @@ from onward._engines.preflight import caveats, fit, flag_remedies, resolve
 from onward._engines.servers import gguf
 from onward._engines.servers.auto import choose_engine
 from onward._engines.servers.catalog import SERVERS, dialect_for, recipe_for, server_target
+from onward._engines.servers.chat_templates import thinks_by_default
 from onward._engines.servers.flags import Flags
 from onward._engines.servers.recipe import Site
 from onward._engines.servers.vllm.recipe import VllmRecipe
@@ -287,10 +288,23 @@ def test_how_a_model_thinks_is_read_from_its_template(settings, tmp_path, templa
         resolve(replace(given, task=replace(given.task, no_thinking=True)))
 
 
-def test_llamacpp_gets_a_named_tool_as_its_only_and_required_one(settings):
+@pytest.mark.parametrize(
+    ("template", "usual"),
+    [
+        ("{% if enable_thinking is false %}<think></think>{% endif %}", True),
+        ("{% if enable_thinking %}<think>{% endif %}", False),
+        ("{% set enable_thinking = true %}<think>", None),
+    ],
+)
+def test_whether_a_model_thinks_unasked_is_read_from_its_template(template, usual):
+    assert thinks_by_default(template) is usual
+
+
+@pytest.mark.parametrize("name", ["llamacpp", "lmdeploy"])
+def test_a_named_tool_is_sent_as_the_only_and_required_one(settings, name):
     tools = [{"type": "function", "function": {"name": name}} for name in "ab"]
     ((_, body),) = sent(
-        dialect_for(settings("llamacpp")), row(chat=True, tools=tools, extra={"tool_choice": tools[1]})
+        dialect_for(settings(name)), row(chat=True, tools=tools, extra={"tool_choice": tools[1]})
     )
     assert (body["tools"], body["tool_choice"]) == ([tools[1]], "required")
 

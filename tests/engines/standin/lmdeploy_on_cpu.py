@@ -20,7 +20,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 def install():
     """Makes `--backend pytorch` mean the stand-in, in whichever release is installed."""
     if version_info < (0, 8):
+        from lmdeploy.model import MODELS, Qwen7BChat
         from lmdeploy.serve.async_engine import AsyncEngine
+
+        @MODELS.register_module("chatml")
+        class ChatMl(Qwen7BChat):
+            """The test model's template, which this release cannot read."""
+
+            def __init__(self, **given):
+                super().__init__(meta_instruction=None, **given)
 
         def build(self, model_path, backend_config, **_):
             self.engine = _Backend07(model_path, backend_config)

@@ -158,7 +158,7 @@ class Draft:
         """Fields of `Choice`: with tokens by id where that is wanted and known, and otherwise by text."""
         request = self._request
         found: dict[str, Any] = {"logprobs": tuple(each.logprob for each in self._taken)}
-        if not (request.token_ids and self.token_ids):
+        if not (request.token_ids and all(each.id is not None for each in self._taken)):
             found["tokens"] = tuple(each.text or "" for each in self._taken)
         tops = [
             _likeliest(*pair, request.top_logprobs) for pair in zip(self._taken, self._rivals, strict=False)

@@ -57,6 +57,13 @@ def thinking_under(template: str, variables: Mapping[str, Any]) -> Thinking:
     return Thinking.OPEN if opens_thinking(prompt) else Thinking.FREE
 
 
+def thinks_by_default(template: str) -> bool | None:
+    """The value of `enable_thinking` that gives the same prompt as none. None if the switch does nothing."""
+    unset = _rendered(template, "{}")
+    same = [on for on in (True, False) if _rendered(template, json.dumps({"enable_thinking": on})) == unset]
+    return same[0] if len(same) == 1 else None
+
+
 def _first_match(styles: Mapping[str, str], template: str) -> str | None:
     return next((style for style, sign in styles.items() if re.search(sign, template, re.S)), None)
 

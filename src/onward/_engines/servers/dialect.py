@@ -161,6 +161,22 @@ class ServerDialect(ABC):
             "repetition_penalty": sampling.repetition_penalty,
         }
 
+    def named_tool_as_required(self, body: Body) -> Body:
+        """Fields for a server that would leave the model free not to call the function that is named."""
+        match body.get("tool_choice"):
+            case {"function": {"name": name}}:
+                tools = [
+                    tool for tool in body.get("tools", ()) if tool.get("function", {}).get("name") == name
+                ]
+                if tools:
+                    return {"tools": tools, "tool_choice": "required"}
+                raise RowError(ErrorCode.REJECTED, f"tool_choice names {name}, which is not among the tools")
+            case dict():
+                raise RowError(
+                    ErrorCode.REJECTED, f"{self.recipe.title} cannot honour this kind of tool_choice"
+                )
+        return {}
+
     def known(self, route: str, body: Body) -> Body:
         """Older releases refuse a field that they lack. If one mattered, `objection` has said so."""
         fields = self.recipe.release.routes.get(route)

@@ -49,6 +49,11 @@ class Traits:
         style = chat_templates.reasoning_style(self.template or "")
         return style if self.has_thinking_tokens or style == "gpt-oss" else None
 
+    @functools.cached_property
+    def thinks_by_default(self) -> bool | None:
+        template = self.template or ""
+        return chat_templates.thinks_by_default(template) if "enable_thinking" in template else None
+
     def thinking_in(self, request: Request) -> chat_templates.Thinking:
         variables = (request.extra or {}).get("chat_template_kwargs")
         return chat_templates.thinking_under(

@@ -13,6 +13,7 @@ from onward._records.requests import Request
 from onward._records.results import Choice, ErrorCode, Outcome, RowError
 
 _SEEDS = 2**32 - 1  # and this one means "random"
+_VARIABLES = "chat_template_kwargs"
 # In vLLM's order. Its own ends with temperature.
 _SAMPLERS = ("penalties", "temperature", "min_p", "top_k", "top_p")
 
@@ -25,6 +26,15 @@ class LlamacppDialect(ServerDialect):
     def route_of(self, request: Request) -> str:
         """The route for chats hides tokens that have no text, so it is taken only when it must be."""
         return CHAT_ROUTE if request.images or request.tools else COMPLETION_ROUTE
+
+    def extra_of(self, request: Request) -> Body:
+        """It sets `enable_thinking` by a guess of its own, where other engines leave it to the template."""
+        extra, usual = super().extra_of(request), self.recipe.traits.thinks_by_default
+        given = extra.get(_VARIABLES, {})
+        can_say = self.is_chat(request) and self.recipe.release.takes(CHAT_ROUTE, _VARIABLES)
+        if usual is None or not can_say or not isinstance(given, dict):
+            return extra
+        return extra | {_VARIABLES: {"enable_thinking": usual} | given}
 
     def limitation(self, request: Request) -> str | None:
         if request.is_scored or request.prompt_logprobs:
@@ -48,6 +58,8 @@ class LlamacppDialect(ServerDialect):
             outcome = await wire.generate(
                 COMPLETION_ROUTE, body, request, stop_here=True, parse=parse_own_chunk
             )
+        if request.sampling.ignore_eos and _ended_by_itself(outcome, request):
+            raise RowError(ErrorCode.REJECTED, "this build of llama.cpp cannot honour ignore_eos; upgrade it")
         choices = tuple(_tidied(choice, outcome.completion_tokens) for choice in outcome.choices)
         return replace(outcome, choices=choices)
 
@@ -81,7 +93,11 @@ class LlamacppDialect(ServerDialect):
         rated = request.logprobs or request.top_logprobs > 0
         if request.chat:  # token ids come only with log-probabilities, which it will not stream beside tools
             body = self.body(replace(request, logprobs=rated or request.token_ids))
-            body = without(body, "logprobs", "top_logprobs") | _named_tool(body) if request.tools else body
+            body = (
+                without(body, "logprobs", "top_logprobs") | self.named_tool_as_required(body)
+                if request.tools
+                else body
+            )
         else:
             body = without(self.body(request), "response_format", "logprobs")
             body |= {"json_schema": sampling.json_schema, "return_tokens": True}
@@ -90,6 +106,8 @@ class LlamacppDialect(ServerDialect):
             body["seed"] = sampling.seed % _SEEDS
         if sampling.repetition_penalty != 1:
             body |= {"repeat_penalty": sampling.repetition_penalty, "repeat_last_n": -1}
+        if sampling.ignore_eos:  # some builds, b8224 among them, take the field and do nothing
+            body["logit_bias"] = self._with_eos_banned(body.get("logit_bias") or {})
         adapters = enumerate(self.recipe.adapters)
         others = dict.fromkeys(SAMPLER_FIELDS[name] for name in request.extra or () if name in SAMPLER_FIELDS)
         body |= {
@@ -100,18 +118,16 @@ class LlamacppDialect(ServerDialect):
         }
         return self.known(self.route_of(request), body)
 
+    def _with_eos_banned(self, biases: object) -> object:
+        eos = self.recipe.traits.special_tokens.get(self.recipe.traits.eos or "")
+        return biases | {str(eos): False} if isinstance(biases, dict) and eos is not None else biases
 
-def _named_tool(body: Body) -> Body:
-    """It reads `tool_choice` only as a word, and would take a named function for "auto"."""
-    match body.get("tool_choice"):
-        case {"function": {"name": name}}:
-            tools = [tool for tool in body["tools"] if tool.get("function", {}).get("name") == name]
-            if not tools:
-                raise RowError(ErrorCode.REJECTED, f"tool_choice names {name}, which is not among the tools")
-            return {"tools": tools, "tool_choice": "required"}
-        case dict():
-            raise RowError(ErrorCode.REJECTED, "llama.cpp cannot honour this kind of tool_choice")
-    return {}
+
+def _ended_by_itself(outcome: Outcome, request: Request) -> bool:
+    bound = request.sampling.json_schema is not None or request.tools or "grammar" in (request.extra or {})
+    return not bound and any(
+        choice.finish_reason == "stop" and choice.stop_reason is None for choice in outcome.choices
+    )
 
 
 def _tidied(choice: Choice, generated: int) -> Choice:

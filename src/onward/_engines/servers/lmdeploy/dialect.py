@@ -51,6 +51,12 @@ class LmdeployDialect(ServerDialect):
                 f"{recipe.label} never reads a model's chat template, and has none of its own for this path. "
                 "Name one with --engine-arg=--chat-template=NAME (`lmdeploy list` shows them), or upgrade it"
             )
+        if (request.extra or {}).get("tool_choice") not in (
+            None,
+            "auto",
+            "none",
+        ) and not release.can_require_tool:
+            return recipe.too_old_for("a tool_choice that requires a call")
         rated = request.logprobs or request.top_logprobs
         if rated and recipe.on_pytorch and release.lacks_flag(LOGPROBS_MODE):
             return recipe.too_old_for("logprobs on its PyTorch engine")
@@ -101,11 +107,13 @@ class LmdeployDialect(ServerDialect):
         sampling, special = request.sampling, self.recipe.traits.special_tokens
         body = without(self.body(request), "prompt", "stop", "stop_token_ids", "min_tokens", "logprobs")
         rated = request.logprobs or request.top_logprobs > 0
+        gives_ids = not self.recipe.release.lacks(CHAT_ROUTE, "return_token_ids")
         if not request.chat:
             body |= {"messages": request.prompt or [], "input_ids": request.prompt_ids}
             body |= {"image_data": list(map(data_url, request.images))} if request.images else {}
         if sampling.json_schema and self.recipe.release.misreads_schemas:
             body["response_format"]["json_schema"]["schema"] = without(sampling.json_schema, "$schema")
+        body |= self.named_tool_as_required(body)
         if sampling.temperature == 0:  # the server always samples, and TurboMind would divide by it
             body |= {"temperature": 1.0, "top_k": 1, "top_p": 1.0, "min_p": 0.0}
         body |= {
@@ -115,7 +123,7 @@ class LmdeployDialect(ServerDialect):
             "top_logprobs": max(1, request.top_logprobs) if rated else None,  # up to 0.13, it needs both
             "return_token_ids": True,
             # Or it neither counts nor names the last token. That token's text is then ours to remove.
-            "include_stop_str_in_output": self._chats_in_ids and not request.tools,
+            "include_stop_str_in_output": gives_ids and not request.tools,
         }
         return self.known(CHAT_ROUTE, body)
 

@@ -20,6 +20,7 @@ print("\\nmatches", any(kind.match(sys.argv[1]) for kind in own.values()))
 class LmdeployRelease(Release):
     reads_model_template: bool  # older ones know only their own, which they choose by the model's path
     turbomind_has_schemas: bool
+    can_require_tool: bool  # older ones take `tool_choice`, and leave the model free
     misreads_schemas: bool  # its PyTorch engine dies of one that has the word "schema" anywhere in it
 
 
@@ -38,6 +39,7 @@ def read_release(package: Package) -> LmdeployRelease:
         reads_model_template=not templates or "class HFChatTemplate" in templates,
         turbomind_has_schemas="only pytorch backend can use response_format"
         not in package.source("serve/openai/api_server.py"),
+        can_require_tool=not models or "required_tool_choice" in package.source("serve/parsers/*.py"),
         misreads_schemas="for key in ['json_schema', 'schema']"
         in package.source("pytorch/engine/logits_process.py")
         and "serialize_by_alias" not in models,
