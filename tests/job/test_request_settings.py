@@ -7,6 +7,7 @@ import pyarrow.parquet
 import pytest
 
 import onward
+from onward._engines.servers.catalog import SERVERS
 from tests.embedded.models import tiny_llama
 from tests.job.harness import codes
 from tests.job.scripted_server import answer, prompt_of, serving
@@ -134,3 +135,10 @@ def test_a_setting_that_an_engine_lacks_is_refused_by_name(work):
     work.run("--engine=torch", f"--model={model}", "--max-tokens=2", expect=3)
     assert codes(work.output()) == {1: "rejected"}
     assert "mirostat" in work.output()[1]["onward"]["error"]["message"]
+
+
+@pytest.mark.parametrize("command", ["run", "doctor"])
+def test_the_help_names_every_engine(work, command):
+    """It spells them out, since importing the engines would slow it down."""
+    said = work.onward(command, "--help").stdout
+    assert [name for name in SERVERS if name not in said] == []
