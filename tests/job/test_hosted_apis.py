@@ -25,8 +25,8 @@ def like_claude(body):
 
 
 def like_gemini(body):
-    if "seed" in body:
-        return error(400, 'Invalid JSON payload received. Unknown name "seed": Cannot find field.')
+    for name in body.keys() & {"seed", "random_seed"}:
+        return error(400, f'Invalid JSON payload received. Unknown name "{name}": Cannot find field.')
     return answer("Fine")
 
 
