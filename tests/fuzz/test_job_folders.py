@@ -19,7 +19,7 @@ from onward._views.summary import status_lines
 from tests.fuzz.mutation import damaged, seeds, twisted
 from tests.journal.test_journal import row
 
-RELEASED = Path(__file__).parents[1] / "journal/format1/out.jsonl.job"
+RELEASED = Path(__file__).parents[1] / "journal/format1/mixed/out.jsonl.job"
 STRAY_NAMES = ["1.log", "0000002.log", "000001 (1).log", "٣.log", "._000001.log", "000000.log", "000009.log"]
 
 

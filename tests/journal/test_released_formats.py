@@ -1,4 +1,7 @@
-"""Job folders as released versions wrote them. Never regenerate one: add another for each new format."""
+"""Job folders as released versions wrote them. Never regenerate one: add another for each new format.
+
+Each is half done, and has images, samples and incidents.
+"""
 
 import json
 import shutil
@@ -7,37 +10,85 @@ from pathlib import Path
 import pytest
 
 import onward
+from onward._evaluation import answering
+from onward._evaluation.subjects import Benchmark
+from onward._job.options import Options
+from onward._job.plan import make_plan
 from tests.job.harness import codes
 
 FORMAT_1 = Path(__file__).with_name("format1")
-FLAGS = ["--engine=sim", "--seed=7", "--system=Be brief.", "--max-tokens=6"]
+# Any answer that is computed now is padded, and ends in this word.
+PADDING, PADDED = "--tokens=30", "w29"
+RUN_FLAGS = ["--engine=sim", "--temperature=1", "--seed=7"]
 
 
 @pytest.fixture
 def old(work):
-    shutil.copytree(FORMAT_1, work.path, dirs_exist_ok=True)
-    return work
+    def unpack(name):
+        shutil.copytree(FORMAT_1 / name, work.path, dirs_exist_ok=True)
+        segments.update({path: path.read_bytes() for path in work.job.glob("journal/*")})
+        return [json.loads(line) for line in (work.path / "expected.jsonl").read_text().splitlines()]
+
+    segments = {}
+    yield unpack
+    assert all(path.read_bytes() == content for path, content in segments.items())
 
 
-def test_format_1_opens_whole(old):
-    status, expected = old.status(), json.loads((old.path / "expected-status.json").read_text())
+@pytest.mark.parametrize("name", ["mixed", "run", "exec", "eval"])
+def test_format_1_opens_whole(work, old, name):
+    records = old(name)
+    status, expected = work.status(), json.loads((work.path / "expected-status.json").read_text())
     assert status["state"] == expected["state"]
-    for name in ("rows", "time"):
-        assert status[name].items() >= expected[name].items()
+    for part in ("rows", "time"):
+        assert status[part].items() >= expected[part].items()
     for incident, then in zip(status["incidents"], expected["incidents"], strict=True):
         assert incident.items() >= then.items()
-    onward.Job(old.job).export(old.path / "out.jsonl")
-    for record, line in zip(
-        old.output(), (old.path / "expected.jsonl").read_text().splitlines(), strict=True
-    ):
-        then = json.loads(line)
+    onward.Job(work.job).export(work.path / "out.jsonl")
+    for record, then in zip(work.output(), records, strict=True):
         assert record.pop("onward").items() >= then.pop("onward").items()
         assert record == then
+    assert work.onward("report", work.job).returncode == 0
+    page = (work.job / "report.html").read_text()
+    assert "kills-engine" in page and "Sim:" in page
 
 
-def test_format_1_resumes_with_only_its_pending_rows(old):
-    pending = old.status()["rows"]["pending"]
-    done = old.run(*FLAGS, expect=3)
-    assert "changed" not in done.stderr and "damaged" not in done.stderr
-    assert max(old.job.glob("journal/*")).read_bytes().count(b'"is":"row"') == pending > 0
-    assert set(codes(old.output()).values()) == {"bad-row", "bad-image", "kills-engine"}
+def test_rows_of_every_shape_resume_with_only_the_pending_ones(work, old):
+    old("mixed")
+    pending = work.status()["rows"]["pending"]
+    done = work.run("--engine=sim", "--seed=7", "--system=Be brief.", "--max-tokens=6", expect=3)
+    assert "has changed" not in done.stderr and "damaged" not in done.stderr
+    assert max(work.job.glob("journal/*")).read_bytes().count(b'"is":"row"') == pending > 0
+    assert set(codes(work.output()).values()) == {"bad-row", "bad-image", "kills-engine"}
+
+
+def test_a_run_resumes_with_the_seeds_that_it_would_have_used(work, old):
+    old("run")
+    work.run(*RUN_FLAGS, expect=3)
+    undisturbed = json.loads((work.path / "undisturbed.json").read_text())
+    undisturbed[2] = None  # it had been found to crash the engine
+    assert [record["response"] for record in work.output()] == undisturbed
+
+
+def test_a_run_resumes_with_nothing_recomputed(work, old):
+    finished = {record["id"]: record["response"] for record in old("run")}
+    work.run(*RUN_FLAGS, f"--engine-arg={PADDING}", expect=3)
+    responses = {record["id"]: record["response"] for record in work.output()}
+    assert finished.items() < responses.items() and len(responses) == 32
+    assert all(responses[row].endswith(PADDED) for row in responses.keys() - finished.keys())
+
+
+def test_a_script_resumes_with_nothing_recomputed(work, old):
+    finished = [record["response"] or "" for record in old("exec")]
+    work.env["ONWARD_ENGINE_ARGS"] = PADDING
+    texts = json.loads(work.onward("exec", "--job", work.job, "--engine=sim", "script.py").stdout)
+    assert (texts[:9], len(texts)) == (finished, 17)
+    assert all(text.endswith(PADDED) for text in texts[9:])
+
+
+def test_an_evaluation_resumes_with_nothing_recomputed(work, old):
+    finished = {record["onward"]["row"]: record["response"] for record in old("eval")}
+    plan = make_plan([], Options(model="m", engine="sim", job=work.job, engine_arg=PADDING))
+    assert answering.answer(plan, [Benchmark(0, "sums", work.path)], print) is None
+    responses = {result.row: result.response for result in onward.Job(work.job).results()}
+    assert finished.items() < responses.items() and len(responses) == 24
+    assert max(work.job.glob("journal/*")).read_bytes().count(b'"is":"row"') == 24 - len(finished)

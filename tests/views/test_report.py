@@ -182,7 +182,7 @@ def test_a_damaged_empty_or_old_job_still_gets_a_report(tmp_path):
     assert "is damaged at byte 0" in said[0] and "scores.json cannot be read" in said[1]
     assert all(warning in page.text for warning in said) and "2 of 2 rows ok" in page.text
     assert "0 of 0 rows ok" in report(add_run(tmp_path / "empty", 0, []))[0].text
-    old = shutil.copytree(Path(__file__).parents[1] / "journal/format1/out.jsonl.job", tmp_path / "old")
+    old = shutil.copytree(Path(__file__).parents[1] / "journal/format1/mixed/out.jsonl.job", tmp_path / "old")
     assert "7 incidents" in report(type(folder)(old))[0].text
 
 
