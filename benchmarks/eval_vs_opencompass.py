@@ -17,7 +17,7 @@ import sys
 import time
 from pathlib import Path
 
-from onward._evaluation.environment import child_variables, opencompass_python
+from onward._frontends.evaluation.environment import child_variables, opencompass_python
 
 PERPLEXITY = (  # of the 24, without commonsenseqa_ppl, whose time is its retriever's
     "SuperGLUE_COPA_ppl piqa_ppl siqa_ppl mmlu_ppl SuperGLUE_MultiRC_ppl race_ppl obqa_ppl "

@@ -31,13 +31,13 @@ def spread(values):
     return f"{statistics.median(values):.1f} ({max(values):.1f})" if values else "-"
 
 
-def print_table(blows):
+def print_table(injections):
     print("| Fault | Times | Noticed in, s: median (worst) | Next row in, s: median (worst) |")
     print("|---|---|---|---|")
     for attack in (*ATTACKS, *MORE_ATTACKS):
-        own = [blow for blow in blows if blow.attack is attack]
-        noticed = spread([blow.noticed_s for blow in own if blow.noticed_s is not None])
-        print(f"| {attack.name} | {len(own)} | {noticed} | {spread([blow.recovered_s for blow in own])} |")
+        own = [injection for injection in injections if injection.attack is attack]
+        noticed = spread([injection.noticed_s for injection in own if injection.noticed_s is not None])
+        print(f"| {attack.name} | {len(own)} | {noticed} | {spread([each.recovered_s for each in own])} |")
 
 
 def undisturbed(folder, flags, rows):
@@ -56,7 +56,7 @@ def main():
     chance, folder = random.Random(args.seed), Path(tempfile.mkdtemp(prefix="onward-campaign-"))
     flags = ["--model", args.model, "--engine=torch", "--dtype=float32", "--tp=2", "--concurrency=8"]
     write_rows(folder / "rows.jsonl")
-    subject, blows = Subject(folder / "rows.jsonl", folder / "attacked.jsonl", flags), []
+    subject, injections = Subject(folder / "rows.jsonl", folder / "attacked.jsonl", flags), []
     print(f"The job is in {folder}", file=sys.stderr)
     began = time.monotonic()
     try:
@@ -64,13 +64,13 @@ def main():
         subject.wait_for_a_row()
         for attack in schedule(args.faults, chance):
             time.sleep(chance.uniform(0, LONGEST_PAUSE_S))
-            blows.append(blow := deal(attack, subject, chance))
+            injections.append(injection := deal(attack, subject, chance))
             print(
-                len(blows),
+                len(injections),
                 attack.name,
-                blow.noticed_s,
-                blow.recovered_s,
-                blow.complaint or "",
+                injection.noticed_s,
+                injection.recovered_s,
+                injection.complaint or "",
                 file=sys.stderr,
             )
         found = audit(subject)
@@ -79,12 +79,14 @@ def main():
     wall_s, ledger = time.monotonic() - began, subject.status().time
     expected = undisturbed(folder, flags, len(found.responses))
     changed = sum(got != wanted for got, wanted in zip(found.responses, expected, strict=True))
-    lost = found.missing + sum(blow.lost for blow in blows)
-    complaints = [f"{blow.attack.name}: {blow.complaint}" for blow in blows if blow.complaint]
+    lost = found.missing + sum(injection.lost for injection in injections)
+    complaints = [
+        f"{injection.attack.name}: {injection.complaint}" for injection in injections if injection.complaint
+    ]
 
     harm = f"{lost} lost, {found.doubled} doubled, {changed} changed"
-    print_table(blows)
-    print(f"\n{len(blows)} faults; of {len(expected)} rows, {harm}")
+    print_table(injections)
+    print(f"\n{len(injections)} faults; of {len(expected)} rows, {harm}")
     print(f"{found.survivors} processes left; {len(complaints)} faults misjudged", *complaints, sep="\n")
     print(f"The ledger holds {ledger.total_s():.0f} s of {wall_s:.0f} s: {ledger}")
     return 0 if found.clean and not (lost or changed or complaints) else 1

@@ -18,10 +18,10 @@ from onward._journal import entries
 from onward._journal.folder import JobFolder
 from onward._journal.history import History
 from onward._journal.writer import Writer
-from onward._records.incidents import Incident, Kind
-from onward._records.results import Choice, ErrorCode, FinishedRow, Outcome
-from onward._records.settings import EngineSettings, Settings, Task
-from onward._records.status import JobState, ReplicaState, Times
+from onward._protocol.incidents import Incident, Kind
+from onward._protocol.results import Choice, ErrorCode, FinishedRow, Outcome
+from onward._protocol.settings import EngineSettings, Settings, Task
+from onward._protocol.status import JobState, ReplicaState, Times
 
 STEPS, STEP_S, REPLICAS = 86_400, 2.0, 64
 STEPS_BETWEEN_STALLS = 600

@@ -13,9 +13,9 @@ from msgspec.structs import replace
 
 from onward._job.options import Options
 from onward._job.session import Session
-from onward._policy.soundness import probe_interval_s
-from onward._records.requests import Request, Sampling
-from onward._replica.prober import RAW_PROBE
+from onward._protocol.requests import Request, Sampling
+from onward._supervisor.prober import RAW_PROBE
+from onward._supervisor.soundness import probe_interval_s
 
 ROWS = COPIES = 64
 ROUNDS = 3

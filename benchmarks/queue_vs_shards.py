@@ -13,7 +13,7 @@ from pathlib import Path
 
 from onward._drill.subject import Subject
 from onward._journal import entries
-from onward._records.status import ReplicaState
+from onward._protocol.status import ReplicaState
 
 REPLICAS, CONCURRENCY, LONGEST = 8, 8, 2048
 SLOTS = REPLICAS * CONCURRENCY

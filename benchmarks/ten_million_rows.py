@@ -12,8 +12,8 @@ import time
 from pathlib import Path
 
 from onward._drill.subject import Subject
-from onward._records.interpreter import python_running
-from onward._records.status import ReplicaState
+from onward._protocol.interpreter import python_running
+from onward._protocol.status import ReplicaState
 
 
 def job_of(folder, rows):

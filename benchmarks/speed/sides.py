@@ -84,7 +84,7 @@ class _OwnCpu:
             if self._processes:
                 self._samples.append((now, sum(sum(each.cpu_times()[:2]) for each in self._processes)))
             for child in [] if self._processes else psutil.Process(pid).children():
-                if "onward._replica" in child.cmdline():
+                if "onward._supervisor" in child.cmdline():
                     self._processes = [child.parent(), child]
 
     def in_the_last(self, seconds):

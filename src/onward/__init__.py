@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from onward._records.errors import OnwardError
-from onward._records.version import VERSION
+from onward._protocol.errors import OnwardError
+from onward._protocol.version import VERSION
 
 __all__ = ["Job", "OnwardError", "Result", "run"]
 __version__ = VERSION

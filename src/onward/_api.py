@@ -12,14 +12,14 @@ from typing import Any
 
 import msgspec
 
+from onward._data.outputs.details import details_of
 from onward._job import job as jobs
 from onward._job.options import Options, PathLike
 from onward._job.plan import Plan, make_plan
 from onward._job.recorder import Notice
 from onward._job.run import Run
-from onward._outputs.details import details_of
-from onward._records.paths import expand_home
-from onward._records.results import FinishedRow
+from onward._protocol.paths import expand_home
+from onward._protocol.results import FinishedRow
 from onward._views.outlets import run_with_outlets
 
 _log = logging.getLogger("onward")

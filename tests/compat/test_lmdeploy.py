@@ -9,8 +9,8 @@ import PIL.Image
 import pytest
 
 from onward import OnwardError
-from onward._records.requests import Sampling
-from onward.compat._private.images import open_picture
+from onward._frontends.scripts.images import open_picture
+from onward._protocol.requests import Sampling
 from onward.compat.lmdeploy import (
     ChatTemplateConfig,
     GenerationConfig,

@@ -1,7 +1,7 @@
 """The simulator honours the fields of a request that the drop-ins rely on."""
 
 from onward._engines.sim import answers
-from onward._records.requests import Request, Sampling
+from onward._protocol.requests import Request, Sampling
 
 
 def answer(*, top_logprobs=0, **sampling):

@@ -8,8 +8,8 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from onward._records.requests import Sampling
-from onward.compat._private.caller import conclude_all
+from onward._frontends.scripts.caller import conclude_all
+from onward._protocol.requests import Sampling
 from onward.compat.vllm import LLM, SamplingParams, TokensPrompt
 from onward.compat.vllm.lora.request import LoRARequest
 from onward.compat.vllm.sampling_params import GuidedDecodingParams, StructuredOutputsParams

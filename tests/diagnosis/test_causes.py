@@ -7,7 +7,7 @@ from onward._diagnosis.causes import CAUSES, Retry, Weight, cause
 from onward._diagnosis.causes.flags import ENGINE_TITLES
 from onward._diagnosis.explain import explain_text
 from onward._diagnosis.scan import Scanner
-from onward._records.remedies import Remedy
+from onward._protocol.remedies import Remedy
 from tests.diagnosis import troubleshooting
 from tests.diagnosis.samples import SAMPLES
 

@@ -3,7 +3,7 @@
 import json
 from math import prod
 
-from onward._records.settings import EngineSettings, Settings, Task
+from onward._protocol.settings import EngineSettings, Settings, Task
 
 GIB = 2**30
 CONFIG = {

@@ -7,10 +7,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from onward._doctor import trials
-from onward._doctor.hub import check_reachable
-from onward._doctor.trials import Trials
-from onward._records.settings import EngineSettings, Settings, Task
+from onward._preflight import trials
+from onward._preflight.hub import check_reachable
+from onward._preflight.trials import Trials
+from onward._protocol.settings import EngineSettings, Settings, Task
 from tests.diagnosis.command import onward, onward_json
 from tests.doctor.machines import CONFIG, write_model
 

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from onward._doctor import host
-from onward._doctor.quick import quick_checks
+from onward._preflight import host
+from onward._preflight.quick import quick_checks
 from tests.doctor.machines import GIB, gpu, settings, write_adapter, write_environment, write_model
 
 
@@ -179,8 +179,8 @@ def test_control_groups_of_both_versions(check, monkeypatch, tmp_path, own, file
 def test_the_quick_checks_import_no_engine(tmp_path):
     script = f"""
 import sys, pathlib
-from onward._doctor.quick import quick_checks
-from onward._records.settings import *
+from onward._preflight.quick import quick_checks
+from onward._protocol.settings import *
 task = Task(model={str(write_model(tmp_path / "m"))!r})
 quick_checks(Settings(task=task, engine=EngineSettings(name="torch", tp=2)), pathlib.Path())
 assert not {{"torch", "transformers", "pynvml"}} & sys.modules.keys()

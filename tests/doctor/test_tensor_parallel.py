@@ -2,11 +2,11 @@
 
 import pytest
 
-from onward._doctor import hub
-from onward._doctor.tensor_parallel import with_chosen_tp
 from onward._job.options import Options
-from onward._job.placement.local import local_gpus
 from onward._job.plan import make_plan
+from onward._pool.placement.local import local_gpus
+from onward._preflight import hub
+from onward._preflight.tensor_parallel import with_chosen_tp
 from tests.diagnosis.command import onward
 from tests.doctor.machines import CONFIG, GIB, gpu, settings, write_environment, write_model
 from tests.http.folders import environment
@@ -60,7 +60,7 @@ def test_the_smallest_tp_that_holds_the_weights_and_a_useful_cache(
 
 def test_a_model_that_is_yet_to_be_downloaded_is_sized_by_the_hub(machine, monkeypatch):
     machine(*[gpu()] * 8)
-    monkeypatch.setattr("onward._doctor.tensor_parallel.model_config", lambda name: CONFIG)
+    monkeypatch.setattr("onward._preflight.tensor_parallel.model_config", lambda name: CONFIG)
     monkeypatch.setattr(hub, "_download_bytes", lambda name: 100 * GIB)
     given = settings("org/model")
     assert with_chosen_tp(given, local_gpus(given.engine))[0].engine.tp == 2

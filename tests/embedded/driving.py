@@ -12,9 +12,9 @@ from transformers import AutoTokenizer
 from onward._engines.embedded import startup
 from onward._engines.embedded.options import parse_options
 from onward._engines.embedded.ranks import Ranks
-from onward._records.engine_messages import Done, FromEngine, Launch, Stepped, Submit
-from onward._records.framing import Unframer, frame
-from onward._records.requests import Request, Sampling
+from onward._protocol.engine_messages import Done, FromEngine, Launch, Stepped, Submit
+from onward._protocol.framing import Unframer, frame
+from onward._protocol.requests import Request, Sampling
 from tests.embedded.models import load_model, located
 
 TEXT = (

@@ -2,7 +2,7 @@ import pytest
 import torch
 from peft import IA3Config, PromptTuningConfig, get_peft_model
 
-from onward._records.errors import OnwardError
+from onward._protocol.errors import OnwardError
 from tests.embedded.driving import TEXT, InProcess, Reference, ask
 from tests.embedded.models import load_model, lora_adapter, tiny_llama
 

@@ -8,7 +8,7 @@ import torch
 from onward._engines.embedded.blocks import BlockPool, blocks_for, slot_of
 from onward._engines.embedded.scheduler import Scheduler
 from onward._engines.embedded.sequence import Sequence
-from onward._records.results import ErrorCode
+from onward._protocol.results import ErrorCode
 from tests.embedded.driving import PROMPTS, TEXT, InProcess, ask
 
 BLOCK_GB = 2 * 2 * 8 * 32 * 8 / 2**30  # of the tiny Llama: layers, heads, width, tokens, bytes

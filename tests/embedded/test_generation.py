@@ -9,9 +9,9 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from onward._records.engine_messages import Abort, Stepped
-from onward._records.requests import Image
-from onward._records.results import NOT_FINITE, ErrorCode
+from onward._protocol.engine_messages import Abort, Stepped
+from onward._protocol.requests import Image
+from onward._protocol.results import NOT_FINITE, ErrorCode
 from tests.embedded.driving import PROMPTS, TEXT, InProcess, ask
 from tests.embedded.models import tiny_llama
 

@@ -13,8 +13,8 @@ from transformers import (
     Qwen2VLProcessor,
 )
 
-from onward._records.requests import Image
-from onward._records.results import ErrorCode
+from onward._protocol.requests import Image
+from onward._protocol.results import ErrorCode
 from tests.embedded.driving import InProcess, Processes, Reference, ask
 from tests.embedded.models import SMOLVLM, TINY, located, lora_adapter
 

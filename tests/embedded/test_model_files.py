@@ -8,16 +8,17 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from onward._engines import model_files, preflight
+from onward._engines import model_files
 from onward._engines.model_files import (
     check_transformers_can_load,
     indexed_files,
     inspect_adapter,
     inspect_model,
 )
-from onward._engines.preflight import check_engine
-from onward._records.errors import OnwardError
-from onward._records.settings import EngineSettings, Settings, Task
+from onward._preflight import engine as preflight
+from onward._preflight.engine import check_engine
+from onward._protocol.errors import OnwardError
+from onward._protocol.settings import EngineSettings, Settings, Task
 from tests.embedded.models import GPT2, SMOLLM, SMOLVLM
 
 LARGE_BYTES = 40 << 20

@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 
-from onward._records.engine_messages import LOST_PEER_EXIT, Ready, Refused
+from onward._protocol.engine_messages import LOST_PEER_EXIT, Ready, Refused
 from tests.embedded.driving import PROMPTS, TEXT, InProcess, Processes, Reference, ask
 from tests.embedded.models import GPT2, lora_adapter, tiny_llama
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from onward._records.engine_messages import Abort
-from onward._records.errors import OnwardError
+from onward._protocol.engine_messages import Abort
+from onward._protocol.errors import OnwardError
 from tests.embedded.driving import TEXT, InProcess, Reference, ask
 
 ENDINGS = ((5,), (6,), (7, 8, 9))

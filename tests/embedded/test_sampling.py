@@ -5,7 +5,7 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from onward._engines.embedded.sampling import Draw, penalise, sample
-from onward._records.requests import Sampling
+from onward._protocol.requests import Sampling
 
 DRAWS = 6000
 

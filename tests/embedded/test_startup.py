@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from onward._engines.embedded import hardware
-from onward._records.errors import OnwardError
+from onward._protocol.errors import OnwardError
 from tests.embedded.driving import InProcess
 
 

@@ -9,12 +9,12 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 import onward
+from onward._data.outputs.details import rated_tokens
 from onward._job.options import Options
 from onward._job.session import Session
-from onward._outputs.details import rated_tokens
-from onward._records.errors import OnwardError
-from onward._records.requests import Request, Sampling
-from onward._records.results import ErrorCode
+from onward._protocol.errors import OnwardError
+from onward._protocol.requests import Request, Sampling
+from onward._protocol.results import ErrorCode
 from tests.embedded.models import SMOLLM, located, lora_adapter
 from tests.engines import checkpoints
 from tests.engines.installs import loopback_only

@@ -4,9 +4,9 @@ import os
 import subprocess
 from pathlib import Path
 
-from onward._engines.preflight import resolve
 from onward._engines.servers.catalog import server_target
-from onward._records.settings import EngineSettings, Settings, Task
+from onward._preflight.engine import resolve
+from onward._protocol.settings import EngineSettings, Settings, Task
 from tests.embedded.models import SMOLLM
 from tests.http.folders import environment
 

@@ -12,12 +12,12 @@ from msgspec.structs import asdict, replace
 
 from onward._engines.http.dialect import Listing
 from onward._engines.http.refusals import MissingTemplateError, TooLongError, refusal
-from onward._engines.preflight import resolve
 from onward._engines.servers.catalog import dialect_for, recipe_for
 from onward._engines.servers.recipe import Site, served_name
-from onward._records.remedies import Remedy
-from onward._records.requests import THINKING_OFF, Image, Request, Sampling
-from onward._records.settings import EngineSettings, Settings, Task
+from onward._preflight.engine import resolve
+from onward._protocol.remedies import Remedy
+from onward._protocol.requests import THINKING_OFF, Image, Request, Sampling
+from onward._protocol.settings import EngineSettings, Settings, Task
 from tests.engines import error_texts
 from tests.engines.installs import RELEASES, engine_of, installed, loopback_only
 from tests.http.folders import ASKED, adapter_folder, model_folder

@@ -10,8 +10,8 @@ from transformers import AutoTokenizer
 
 from onward._job.options import Options
 from onward._job.session import Session
-from onward._records import requests
-from onward._records.requests import Request, Sampling
+from onward._protocol import requests
+from onward._protocol.requests import Request, Sampling
 from tests.embedded.models import GPT2, SMOLVLM, located
 from tests.engines.installs import VLLM_ARGS, VLLM_ENV, installed, loopback_only
 from tests.job.harness import wait_until

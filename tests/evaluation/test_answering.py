@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from onward._evaluation import answering
-from onward._evaluation.subjects import Benchmark
+from onward._frontends.evaluation import answering
+from onward._frontends.evaluation.subjects import Benchmark
 from onward._job.options import Options
 from onward._job.plan import make_plan
-from onward._records.errors import OnwardError
+from onward._protocol.errors import OnwardError
 
 NO_ENGINE = "--crash-after=0"
 

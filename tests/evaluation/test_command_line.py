@@ -4,11 +4,11 @@ import sys
 
 import pytest
 
-from onward._evaluation.flags import parse_flags
-from onward._evaluation.folder import choose_folder
-from onward._evaluation.planning import options_for
-from onward._evaluation.replies import Needs, Recorded
-from onward._records.errors import OnwardError, UsageError
+from onward._frontends.evaluation.flags import parse_flags
+from onward._frontends.evaluation.folder import choose_folder
+from onward._frontends.evaluation.planning import options_for
+from onward._frontends.evaluation.replies import Needs, Recorded
+from onward._protocol.errors import OnwardError, UsageError
 
 LLAMA = {"max_position_embeddings": 4096, "rope_theta": 1e4}
 LONG = [Recorded(rows=1, longest_prompt=4096, longest_row=4608, notes=[])]

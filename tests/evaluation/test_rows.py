@@ -6,10 +6,10 @@ import random
 
 import pytest
 
-from onward._evaluation.worker.errors import UnusableError
-from onward._evaluation.worker.rows import Generation, NextToken, Perplexity, requests_for
-from onward._evaluation.worker.sampling import sampling_of
-from onward._evaluation.worker.tape import Player, Recorder
+from onward._frontends.evaluation.worker.errors import UnusableError
+from onward._frontends.evaluation.worker.rows import Generation, NextToken, Perplexity, requests_for
+from onward._frontends.evaluation.worker.sampling import sampling_of
+from onward._frontends.evaluation.worker.tape import Player, Recorder
 
 PAD = 0
 

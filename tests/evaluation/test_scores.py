@@ -3,9 +3,9 @@ import statistics
 
 import pytest
 
-from onward._evaluation.intervals import interval_of
-from onward._evaluation.replies import Group
-from onward._evaluation.scores import Coverage, as_csv, as_table, scores_of
+from onward._frontends.evaluation.intervals import interval_of
+from onward._frontends.evaluation.replies import Group
+from onward._frontends.evaluation.scores import Coverage, as_csv, as_table, scores_of
 
 
 def test_pass_or_fail_rows_get_wilsons_interval():

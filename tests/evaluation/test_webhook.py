@@ -1,6 +1,6 @@
 import pytest
 
-from onward._records.errors import UsageError
+from onward._protocol.errors import UsageError
 from onward._views.webhook import Webhook, style_of
 from tests.evaluation.hooks import receiver
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from onward._evaluation import worker
-from onward._evaluation.opencompass import OpenCompass, Order, Reply
+from onward._frontends.evaluation import worker
+from onward._frontends.evaluation.opencompass import OpenCompass, Order, Reply
 from tests.job.harness import wait_until
 
 VERBS = """

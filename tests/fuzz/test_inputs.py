@@ -10,16 +10,16 @@ import pyarrow.parquet as pq
 import pytest
 import zstandard
 
-from onward._inputs import decoding
-from onward._inputs.prepare import Preparer
-from onward._inputs.sources import count_rows, read_files
-from onward._inputs.survey import check_files
+from onward._data.inputs import decoding
+from onward._data.inputs.prepare import Preparer
+from onward._data.inputs.sources import count_rows, read_files
+from onward._data.inputs.survey import check_files
+from onward._data.outputs.export import write_output
 from onward._journal.entries import from_line, to_line
-from onward._outputs.export import write_output
-from onward._records.errors import OnwardError
-from onward._records.requests import Request
-from onward._records.results import Choice, FinishedRow, Outcome
-from onward._records.settings import Task
+from onward._protocol.errors import OnwardError
+from onward._protocol.requests import Request
+from onward._protocol.results import Choice, FinishedRow, Outcome
+from onward._protocol.settings import Task
 from tests.fuzz.mutation import damaged, seeds, twisted
 
 PARTS = [{"type": "text", "text": "<image> what?"}, {"type": "image_url", "image_url": {"url": "a.png"}}]

@@ -12,8 +12,8 @@ from onward._journal import entries
 from onward._journal.folder import JobFolder
 from onward._journal.history import History
 from onward._journal.writer import Writer
-from onward._records.errors import OnwardError
-from onward._records.status import ReplicaState
+from onward._protocol.errors import OnwardError
+from onward._protocol.status import ReplicaState
 from onward._views.report.page import write_report
 from onward._views.summary import status_lines
 from tests.fuzz.mutation import damaged, seeds, twisted

@@ -15,11 +15,11 @@ from onward._engines.http.throttle import wait_before_retry_s
 from onward._engines.http.vitals import read_listing
 from onward._engines.interface import Meter, Progress
 from onward._journal.entries import from_line, to_line
-from onward._records.errors import OnwardError
-from onward._records.framing import Unframer, frame
-from onward._records.replica_messages import Answer, Report
-from onward._records.requests import Request, Sampling
-from onward._records.results import FinishedRow, Outcome, RowError
+from onward._protocol.errors import OnwardError
+from onward._protocol.framing import Unframer, frame
+from onward._protocol.replica_messages import Answer, Report
+from onward._protocol.requests import Request, Sampling
+from onward._protocol.results import FinishedRow, Outcome, RowError
 from tests.fuzz.mutation import cut_up, damaged, seeds, twisted
 
 NAMED_FAULTS = (RetryableError, RowError, OnwardError, MissingTemplateError)

@@ -2,7 +2,7 @@
 
 import json
 
-from onward._records.results import Choice, Outcome
+from onward._protocol.results import Choice, Outcome
 
 
 class RecordingWire:

@@ -5,9 +5,9 @@ from msgspec import Raw
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
-from onward._outputs.batch_lines import batch_line
-from onward._records.requests import Sampling
-from onward._records.results import Choice, FinishedRow, Outcome
+from onward._data.outputs.batch_lines import batch_line
+from onward._protocol.requests import Sampling
+from onward._protocol.results import Choice, FinishedRow, Outcome
 from tests.inputs.test_prepare import fault, prepare, request
 
 TURNS = [{"role": "user", "content": "Hi"}]

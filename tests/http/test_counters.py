@@ -5,7 +5,7 @@ import pytest
 from onward._engines.http.counters import Counters, MetricNames, cache_block_tokens, total
 from onward._engines.http.streaming import Streaming
 from onward._engines.interface import Meter
-from onward._records.requests import Request, Sampling
+from onward._protocol.requests import Request, Sampling
 
 NAMES = MetricNames(work=("written", "read"), generated="written", running="running")
 

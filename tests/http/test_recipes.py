@@ -12,18 +12,18 @@ from msgspec.structs import replace
 from onward._engines.http.dialect import Listing
 from onward._engines.http.plain import PlainDialect
 from onward._engines.http.refusals import RetryableError
-from onward._engines.preflight import caveats, fit, flag_remedies, resolve
 from onward._engines.servers import gguf
 from onward._engines.servers.auto import choose_engine
-from onward._engines.servers.catalog import SERVERS, dialect_for, recipe_for, server_target
+from onward._engines.servers.catalog import SERVERS, dialect_for, flag_remedies, recipe_for, server_target
 from onward._engines.servers.chat_templates import thinks_by_default
 from onward._engines.servers.flags import Flags
 from onward._engines.servers.recipe import Site
 from onward._engines.servers.vllm.recipe import VllmRecipe
-from onward._records.errors import OnwardError
-from onward._records.remedies import Remedy
-from onward._records.requests import Image, Request, Sampling
-from onward._records.settings import EngineSettings, Settings, Task
+from onward._preflight.engine import caveats, fit, resolve
+from onward._protocol.errors import OnwardError
+from onward._protocol.remedies import Remedy
+from onward._protocol.requests import Image, Request, Sampling
+from onward._protocol.settings import EngineSettings, Settings, Task
 from tests.http.folders import ASKED, adapter_folder, environment, gguf_file, model_folder
 from tests.http.recording import RecordingWire
 

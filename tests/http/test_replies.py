@@ -12,9 +12,9 @@ from onward._engines.http.scores import read_echo
 from onward._engines.http.stops import StopFinder
 from onward._engines.http.vitals import ranks_by_title, read_listing
 from onward._engines.interface import Meter, Progress
-from onward._records.errors import OnwardError
-from onward._records.requests import Request, Sampling
-from onward._records.results import ErrorCode, RowError
+from onward._protocol.errors import OnwardError
+from onward._protocol.requests import Request, Sampling
+from onward._protocol.results import ErrorCode, RowError
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from onward._inputs.sources import count_rows, read_files
+from onward._data.inputs.sources import count_rows, read_files
 
 
 @pytest.fixture(autouse=True)
@@ -37,5 +37,5 @@ def read(save):
 @pytest.fixture
 def small_row_limit(monkeypatch):
     for name, module in list(sys.modules.items()):
-        if name.startswith("onward._inputs") and hasattr(module, "MAX_ROW_CHARS"):
+        if name.startswith("onward._data.inputs") and hasattr(module, "MAX_ROW_CHARS"):
             monkeypatch.setattr(module, "MAX_ROW_CHARS", 100_000)

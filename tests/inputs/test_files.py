@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from onward._inputs.files import find_files
-from onward._records.errors import OnwardError
+from onward._data.inputs.files import find_files
+from onward._protocol.errors import OnwardError
 
 
 def names(patterns, ours=()):

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from onward._inputs.json_values import JsonValues
-from onward._inputs.limits import MAX_DEPTH
-from onward._inputs.sources import read_files
-from onward._records.errors import OnwardError
+from onward._data.inputs.json_values import JsonValues
+from onward._data.inputs.limits import MAX_DEPTH
+from onward._data.inputs.sources import read_files
+from onward._protocol.errors import OnwardError
 
 ROWS = [{"prompt": "café", "n": [{"k": 1}, {"k": 2}]}, {"prompt": 'b"]},{'}, {"prompt": "c"}]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]

@@ -5,14 +5,14 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from onward._inputs.files import find_files
-from onward._inputs.prepare import Preparer
-from onward._inputs.sources import read_files, read_objects
-from onward._records.errors import NoChatTemplateError, UsageError
-from onward._records.requests import Image, Request, Sampling
-from onward._records.results import ErrorCode
-from onward._records.rows import IMAGE_MASK, same_request
-from onward._records.settings import Task
+from onward._data.inputs.files import find_files
+from onward._data.inputs.prepare import Preparer
+from onward._data.inputs.sources import read_files, read_objects
+from onward._protocol.errors import NoChatTemplateError, UsageError
+from onward._protocol.requests import Image, Request, Sampling
+from onward._protocol.results import ErrorCode
+from onward._protocol.rows import IMAGE_MASK, same_request
+from onward._protocol.settings import Task
 
 SAMPLES = Path(__file__).parents[3] / "shared/data/llamafactory"
 IMAGE = {"type": "image"}

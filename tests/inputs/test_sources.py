@@ -13,8 +13,8 @@ import pytest
 import zstandard
 from PIL import Image
 
-from onward._inputs.sources import read_objects
-from onward._records.errors import OnwardError
+from onward._data.inputs.sources import read_objects
+from onward._protocol.errors import OnwardError
 
 PROMPTS = ["Un café à Noël", "“Größe” \u2013 5 €", "ação"]
 ARCHIVES = {"gz": gzip.compress, "zst": zstandard.compress}
@@ -156,7 +156,7 @@ def test_python_objects_that_are_not_rows():
 
 def test_heavy_libraries_load_only_when_needed():
     code = (
-        "import sys, onward._inputs.survey, onward._outputs.export, onward._replica.images;"
+        "import sys, onward._data.inputs.survey, onward._data.outputs.export, onward._supervisor.images;"
         "print({'pyarrow', 'zstandard', 'jinja2', 'PIL'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -2,11 +2,11 @@ import json
 
 import pytest
 
-from onward._inputs import survey
-from onward._inputs.prepare import Preparer
-from onward._inputs.sources import read_objects
-from onward._records.errors import NoChatTemplateError, OnwardError
-from onward._records.settings import Task
+from onward._data.inputs import survey
+from onward._data.inputs.prepare import Preparer
+from onward._data.inputs.sources import read_objects
+from onward._protocol.errors import NoChatTemplateError, OnwardError
+from onward._protocol.settings import Task
 
 CHAT = {"messages": [{"role": "user", "content": "a"}]}
 BRANCHES = "{% if flag %}{{ chosen }}{% else %}{{ rejected }}{% endif %}"

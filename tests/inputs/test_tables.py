@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from onward._records.errors import OnwardError
+from onward._protocol.errors import OnwardError
 
 CLEAN = 'id,NAME,topic\n007,"a, b",x\n2,"say ""hi""\nagain",y\n3,c,z\n'
 SAVED = {

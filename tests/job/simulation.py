@@ -8,20 +8,20 @@ from msgspec.structs import replace
 
 from onward._job.backlog import Backlog
 from onward._job.fleet import Fleet
-from onward._job.placement.interface import Host
 from onward._job.recorder import Recorder
 from onward._journal.folder import JobFolder
 from onward._journal.history import History
 from onward._journal.writer import Writer
-from onward._policy.ledger import Ledger
-from onward._records.engine_messages import Ready
-from onward._records.incidents import Fault, Kind
-from onward._records.replica_messages import Answer, Probe, Report, Run, Start, Vouched
-from onward._records.requests import Request, Sampling
-from onward._records.results import Choice, ErrorCode, Outcome
-from onward._records.rows import InputRow
-from onward._records.settings import EngineSettings, Settings, Task
-from onward._records.status import Times
+from onward._pool.ledger import Ledger
+from onward._pool.placement.interface import Host
+from onward._protocol.engine_messages import Ready
+from onward._protocol.incidents import Fault, Kind
+from onward._protocol.replica_messages import Answer, Probe, Report, Run, Start, Verified
+from onward._protocol.requests import Request, Sampling
+from onward._protocol.results import Choice, ErrorCode, Outcome
+from onward._protocol.rows import InputRow
+from onward._protocol.settings import EngineSettings, Settings, Task
+from onward._protocol.status import Times
 
 SETTINGS = Settings(task=Task(model="m"), engine=EngineSettings(name="sim"))
 PROBE_INTERVAL_S = 60
@@ -55,7 +55,7 @@ class _Engine:
             machine.started_at.append(world.now)
             self._ready_at = world.now + machine.start_s
         elif isinstance(message, Probe) and self._noticed_at is None:
-            self._events.append(Vouched(self._answers))
+            self._events.append(Verified(self._answers))
         elif isinstance(message, Run):
             for request in message.requests:
                 takes_s = 0 if machine.rejects else world.length_of(request.row) * machine.slowness
@@ -76,7 +76,7 @@ class _Engine:
         elif self._noticed_at is None:
             events.append(self._report())
             if self._serving and now % PROBE_INTERVAL_S == 0:
-                events.append(Vouched(self._answers))
+                events.append(Verified(self._answers))
         else:
             events.append(self._fault() if now >= self._noticed_at else Report())
         return events

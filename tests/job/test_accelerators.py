@@ -4,8 +4,8 @@ import psutil
 import pytest
 
 from onward._engines import accelerators
-from onward._job.placement.local import LocalPlacement
-from onward._records.settings import EngineSettings, Settings, Task
+from onward._pool.placement.local import LocalPlacement
+from onward._protocol.settings import EngineSettings, Settings, Task
 
 VARIABLES = ["HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES"]
 

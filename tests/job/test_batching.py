@@ -8,9 +8,9 @@ import pytest
 
 from onward._engines.http.client import HttpEngine
 from onward._engines.servers.catalog import server_target
-from onward._policy.watchdog import Watchdog
-from onward._records.requests import Request, Sampling
-from onward._replica.workload import Workload
+from onward._protocol.requests import Request, Sampling
+from onward._supervisor.watchdog import Watchdog
+from onward._supervisor.workload import Workload
 from tests.doctor.machines import settings, write_model
 from tests.http.folders import environment
 from tests.job.harness import codes

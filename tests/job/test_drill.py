@@ -4,9 +4,9 @@ import re
 import pytest
 
 from onward._drill.subject import Subject, write_rows
-from onward._policy.order import arrange
-from onward._records.errors import OnwardError
-from onward._records.requests import Request, Sampling
+from onward._pool.order import arrange
+from onward._protocol.errors import OnwardError
+from onward._protocol.requests import Request, Sampling
 
 
 def test_the_drill_breaks_a_job_in_eight_ways_and_loses_nothing(work):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import onward
-from onward._inputs.prepare import Preparer
+from onward._data.inputs.prepare import Preparer
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "txt"])

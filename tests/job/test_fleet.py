@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from onward._records.errors import OnwardError
-from onward._records.incidents import Lessons, Trial
+from onward._protocol.errors import OnwardError
+from onward._protocol.incidents import Lessons, Trial
 from tests.job.simulation import Machine, World
 
 

@@ -4,10 +4,10 @@ import pytest
 
 from onward._diagnosis import gpus
 from onward._job.medic import Medic
-from onward._policy.blame import Blame
-from onward._records.incidents import Fault, Kind, Lessons, Verdict
-from onward._records.settings import EngineSettings, Settings, Task
-from onward._replica.environment import engine_environment
+from onward._pool.recovery.blame import Blame
+from onward._protocol.incidents import Fault, Kind, Lessons, Verdict
+from onward._protocol.settings import EngineSettings, Settings, Task
+from onward._supervisor.environment import engine_environment
 
 
 @pytest.fixture

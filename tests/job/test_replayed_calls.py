@@ -6,7 +6,7 @@ import pytest
 
 from onward._job.options import Options
 from onward._job.session import Session
-from onward._records.requests import Image, Request, Sampling
+from onward._protocol.requests import Image, Request, Sampling
 
 
 def answer(work, **asked):

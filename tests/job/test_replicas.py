@@ -7,9 +7,9 @@ from collections import Counter
 import psutil
 import pytest
 
-from onward._job.placement.local import LocalPlacement
-from onward._records.errors import UsageError
-from onward._records.settings import EngineSettings, Settings, Task
+from onward._pool.placement.local import LocalPlacement
+from onward._protocol.errors import UsageError
+from onward._protocol.settings import EngineSettings, Settings, Task
 from tests.job.harness import codes, sim
 
 

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from onward._job.placement import cluster
-from onward._records.settings import EngineSettings
+from onward._pool.placement import cluster
+from onward._protocol.settings import EngineSettings
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import pytest
 
 from onward._job.options import Options
 from onward._job.session import Session
-from onward._records.errors import OnwardError
-from onward._records.requests import Request, Sampling
+from onward._protocol.errors import OnwardError
+from onward._protocol.requests import Request, Sampling
 
 
 def asking(*prompts, temperature=0.0, **fields):

@@ -15,10 +15,10 @@ from onward._journal.folder import JobFolder
 from onward._journal.history import History
 from onward._journal.lock import JobLock, is_live
 from onward._journal.writer import Writer
-from onward._records.errors import OnwardError
-from onward._records.results import Choice, FinishedRow, Outcome
-from onward._records.settings import EngineSettings, Settings, Task
-from onward._records.status import JobState
+from onward._protocol.errors import OnwardError
+from onward._protocol.results import Choice, FinishedRow, Outcome
+from onward._protocol.settings import EngineSettings, Settings, Task
+from onward._protocol.status import JobState
 
 SETTINGS = Settings(task=Task(model="m"), engine=EngineSettings(name="sim"))
 

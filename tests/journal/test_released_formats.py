@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import onward
-from onward._evaluation import answering
-from onward._evaluation.subjects import Benchmark
+from onward._frontends.evaluation import answering
+from onward._frontends.evaluation.subjects import Benchmark
 from onward._job.options import Options
 from onward._job.plan import make_plan
 from tests.job.harness import codes

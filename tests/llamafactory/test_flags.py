@@ -2,8 +2,8 @@ import shlex
 
 import pytest
 
-from onward._llamafactory.flags import Flags, parse_flags
-from onward._records.errors import UsageError
+from onward._frontends.llamafactory.flags import Flags, parse_flags
+from onward._protocol.errors import UsageError
 
 
 @pytest.mark.parametrize(

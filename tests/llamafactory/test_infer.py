@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from onward._llamafactory import metrics
-from onward._llamafactory.encoding import kept_lengths
-from onward._llamafactory.flags import Flags
-from onward._llamafactory.infer import infer
-from onward._records.errors import OnwardError
+from onward._frontends.llamafactory import metrics
+from onward._frontends.llamafactory.encoding import kept_lengths
+from onward._frontends.llamafactory.flags import Flags
+from onward._frontends.llamafactory.infer import infer
+from onward._protocol.errors import OnwardError
 from tests.compat.scripts import ONWARD, finish, run, start, status, wait_for
 from tests.llamafactory.samples import DATASETS, alpaca, sharegpt, write_datasets
 

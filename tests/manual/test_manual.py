@@ -7,11 +7,11 @@ import pytest
 import typer
 
 from onward._cli.app import app
-from onward._evaluation import flags as eval_flags
+from onward._frontends.evaluation import flags as eval_flags
+from onward._frontends.llamafactory import flags as llamafactory_flags
 from onward._job.job import read_status
 from onward._journal.folder import JobFolder
-from onward._llamafactory import flags as llamafactory_flags
-from onward._records.results import ErrorCode
+from onward._protocol.results import ErrorCode
 from onward._views.metric_families import Metrics
 from tests.manual.pages import PAGES, ROOT, commands, prose, run_examples, runnable_pages
 

@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
-from onward._outputs import parquet_table
-from onward._outputs.export import check_output, record, write_output
-from onward._outputs.replacing import replacing
-from onward._records.errors import OnwardError, UsageError
-from onward._records.results import Choice, ErrorCode, FinishedRow, Outcome, Score
+from onward._data.outputs import parquet_table
+from onward._data.outputs.export import check_output, record, write_output
+from onward._data.outputs.replacing import replacing
+from onward._protocol.errors import OnwardError, UsageError
+from onward._protocol.results import Choice, ErrorCode, FinishedRow, Outcome, Score
 
 OK = Outcome(choices=(Choice("yes", "stop"),), prompt_tokens=3, completion_tokens=1)
 FAILED = Outcome.failed(ErrorCode.BAD_ROW, "why")
@@ -200,7 +200,7 @@ def test_a_full_disk_keeps_the_old_output_and_leaves_nothing(export, tmp_path, m
 
 def test_the_draft_of_a_killed_export_is_taken_over(export, tmp_path):
     code = (
-        "import os, pathlib, sys; from onward._outputs.replacing import replacing\n"
+        "import os, pathlib, sys; from onward._data.outputs.replacing import replacing\n"
         "with replacing(pathlib.Path(sys.argv[1])) as file:\n"
         "    file.write(b'x' * 5_000_000); os.kill(os.getpid(), 9)"
     )

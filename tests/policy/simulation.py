@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from onward._policy.blame import Blame
-from onward._records.incidents import Fault, Kind, Lessons
+from onward._pool.recovery.blame import Blame
+from onward._protocol.incidents import Fault, Kind, Lessons
 
 
 @dataclass

@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from onward._policy.ledger import Ledger, Phase
-from onward._policy.pace import Pace
-from onward._records.status import Rates, Times
+from onward._job.pace import Pace
+from onward._pool.ledger import Ledger, Phase
+from onward._protocol.status import Rates, Times
 
 
 def test_every_second_is_booked_once():

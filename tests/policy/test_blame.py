@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from onward._policy.blame import Blame
-from onward._records.incidents import Fault, Kind, Lessons
-from onward._records.results import ErrorCode
+from onward._pool.recovery.blame import Blame
+from onward._protocol.incidents import Fault, Kind, Lessons
+from onward._protocol.results import ErrorCode
 from tests.policy.simulation import Simulation, World
 
 

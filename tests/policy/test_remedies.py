@@ -1,8 +1,8 @@
-from onward._policy.blame import Blame
-from onward._policy.easing import Easing
-from onward._policy.remedies import Change, Remedies
-from onward._records.incidents import Lessons
-from onward._records.remedies import Remedy
+from onward._pool.recovery.blame import Blame
+from onward._pool.recovery.easing import Easing
+from onward._pool.recovery.remedies import Change, Remedies
+from onward._protocol.incidents import Lessons
+from onward._protocol.remedies import Remedy
 
 LOAD, EAGER, NO_P2P, SHARE = Remedy.LOWER_LOAD, Remedy.EAGER, Remedy.NO_P2P, Remedy.LOWER_MEMORY_SHARE
 

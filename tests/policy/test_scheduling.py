@@ -1,9 +1,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onward._policy.credits import deal
-from onward._policy.order import arrange
-from onward._records.requests import Request, Sampling
+from onward._pool.order import arrange
+from onward._pool.shares import deal
+from onward._protocol.requests import Request, Sampling
 
 
 def ask(prompt, max_tokens=16, adapter=None):

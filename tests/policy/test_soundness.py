@@ -1,7 +1,7 @@
 import pytest
 
-from onward._policy.soundness import flaw_in_probe, looks_corrupt, probe_interval_s
-from onward._records.results import NOT_FINITE, Choice, ErrorCode, Outcome, Score
+from onward._protocol.results import NOT_FINITE, Choice, ErrorCode, Outcome, Score
+from onward._supervisor.soundness import flaw_in_probe, looks_corrupt, probe_interval_s
 
 HEALTHY = Choice(" 5, 6, 7,", "length", logprobs=(-0.3, -0.1))
 

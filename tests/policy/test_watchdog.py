@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from onward._policy.startup import StartupWatch, Vitals
-from onward._policy.watchdog import Stage, Watchdog, counted_time
+from onward._supervisor.startup import StartupWatch, Vitals
+from onward._supervisor.watchdog import Stage, Watchdog, counted_time
 
 TICK_S = 0.25
 

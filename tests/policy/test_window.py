@@ -2,7 +2,7 @@
 
 import pytest
 
-from onward._policy.window import Window
+from onward._supervisor.window import Window
 
 TICK_S = 0.25
 

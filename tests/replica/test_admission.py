@@ -5,11 +5,11 @@ import asyncio
 import pytest
 
 from onward._engines.interface import Meter, Progress
-from onward._policy.window import Window
-from onward._records.requests import Request, Sampling
-from onward._records.results import Choice, ErrorCode, Outcome, RowError
-from onward._replica.admission import Admission
-from onward._replica.prefetch import Prefetch
+from onward._protocol.requests import Request, Sampling
+from onward._protocol.results import Choice, ErrorCode, Outcome, RowError
+from onward._supervisor.admission import Admission
+from onward._supervisor.prefetch import Prefetch
+from onward._supervisor.window import Window
 
 
 class CountingEngine:

@@ -12,9 +12,9 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as LocalServer
 
-from onward._records.requests import Image
-from onward._records.results import ErrorCode, RowError
-from onward._replica import images
+from onward._protocol.requests import Image
+from onward._protocol.results import ErrorCode, RowError
+from onward._supervisor import images
 
 WHITE, BLACK, RED = (255, 255, 255), (0, 0, 0), (255, 0, 0)
 

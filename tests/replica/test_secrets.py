@@ -1,7 +1,7 @@
 import pytest
 
 from onward._diagnosis.secrets import Redactor
-from onward._replica.log import EngineLog
+from onward._supervisor.log import EngineLog
 
 
 @pytest.mark.parametrize(

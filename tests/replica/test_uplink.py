@@ -1,9 +1,9 @@
 import asyncio
 
-from onward._records.framing import Unframer
-from onward._records.replica_messages import Answer, FromSupervisor, Vouched
-from onward._records.results import Outcome
-from onward._replica.uplink import Uplink
+from onward._protocol.framing import Unframer
+from onward._protocol.replica_messages import Answer, FromSupervisor, Verified
+from onward._protocol.results import Outcome
+from onward._supervisor.uplink import Uplink
 
 
 def test_answers_that_linger_go_together_and_are_never_overtaken_or_forgotten():
@@ -13,11 +13,11 @@ def test_answers_that_linger_go_together_and_are_never_overtaken_or_forgotten():
         for row, may_linger in enumerate([True, True, False, True]):
             uplink.answer(Answer(row, Outcome(), 0), may_linger)
             await asyncio.sleep(0)
-        uplink.send(Vouched(4))
+        uplink.send(Verified(4))
         uplink.answer(Answer(4, Outcome(), 0), True)
         await asyncio.sleep(0.3)
         return [
-            each if isinstance(each, Vouched) else [answer.row for answer in each.answers] for each in sent
+            each if isinstance(each, Verified) else [answer.row for answer in each.answers] for each in sent
         ]
 
-    assert asyncio.run(scene()) == [[0, 1, 2], [3], Vouched(4), [4]]
+    assert asyncio.run(scene()) == [[0, 1, 2], [3], Verified(4), [4]]

@@ -6,10 +6,10 @@ from msgspec import Raw
 
 from onward._journal import entries
 from onward._journal.folder import JobFolder
-from onward._records.incidents import Incident, Kind
-from onward._records.results import Choice, ErrorCode, FinishedRow, Outcome
-from onward._records.settings import EngineSettings, Settings, Task
-from onward._records.status import JobState, ReplicaState, Times
+from onward._protocol.incidents import Incident, Kind
+from onward._protocol.results import Choice, ErrorCode, FinishedRow, Outcome
+from onward._protocol.settings import EngineSettings, Settings, Task
+from onward._protocol.status import JobState, ReplicaState, Times
 
 # It would run, load or show something wherever it was not escaped.
 MARKUP = (

@@ -10,7 +10,7 @@ import pytest
 from msgspec.structs import replace
 from rich.console import Console
 
-from onward._records.status import JobState, Rates, ReplicaState, ReplicaStatus, RowCounts, Status, Times
+from onward._protocol.status import JobState, Rates, ReplicaState, ReplicaStatus, RowCounts, Status, Times
 from onward._views.live import render
 from onward._views.summary import next_command, outcome_lines, progress_line, status_lines
 from tests.job.harness import ONWARD, sim

@@ -10,8 +10,8 @@ import pytest
 
 from onward._journal import backward, entries
 from onward._journal.history import History, Outline
-from onward._records.repetition import is_looping
-from onward._records.results import ErrorCode
+from onward._protocol.repetition import is_looping
+from onward._protocol.results import ErrorCode
 from onward._views.report.charts import clock_ticks, histogram
 from onward._views.report.page import write_report
 from onward._views.report.reading import read_journal

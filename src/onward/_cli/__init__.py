@@ -5,7 +5,7 @@ import sys
 
 from onward._cli import signals
 from onward._cli.exits import Exit
-from onward._records.errors import OnwardError, UsageError
+from onward._protocol.errors import OnwardError, UsageError
 
 
 def main() -> None:

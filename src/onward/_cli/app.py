@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from onward._cli import diagnose, drill, evaluate, inspect, run, scripts
-from onward._records.version import VERSION
+from onward._protocol.version import VERSION
 
 app = typer.Typer(
     no_args_is_help=True,

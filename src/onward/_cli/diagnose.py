@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from onward._cli import engine_flags
 from onward._cli.exits import Exit
-from onward._records.errors import OnwardError, UsageError
+from onward._protocol.errors import OnwardError, UsageError
 
 JsonOption = Annotated[bool, Option("--json", help="Print JSON.")]
 
@@ -85,10 +85,10 @@ def doctor(
     """
     from msgspec.structs import asdict
 
-    from onward._doctor.full import full_checks
     from onward._engines.embedded.options import parse_dtype
     from onward._job.options import Options, engine_of
-    from onward._records.settings import Settings, Task
+    from onward._preflight.full import full_checks
+    from onward._protocol.settings import Settings, Task
     from onward._views.diagnosis import finding_text, findings_total
 
     try:

@@ -29,7 +29,7 @@ def drill(
     Exits with 0 if the job came through every fault whole.
     """
     from onward._cli.drilling import run_drill
-    from onward._records.errors import UsageError
+    from onward._protocol.errors import UsageError
 
     simulated = engine == "sim" or not (model or engine or engine_command)
     if not (simulated or model):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from onward._diagnosis.secrets import Redactor
 from onward._drill.attacks import ATTACKS
-from onward._drill.drill import Blow, audit, deal
+from onward._drill.drill import Injection, audit, deal
 from onward._drill.subject import Subject, write_rows
 from onward._views.progress import say
 from onward._views.words import counted, printable
@@ -39,25 +39,27 @@ def run_drill(flags: list[str]) -> bool:
 
 def _attack_all(subject: Subject) -> bool:
     print(_ROW.format("Fault", "Noticed in", "Recovered in", "Rows lost", "").rstrip(), flush=True)
-    chance, blows = random.Random(), []
+    chance, injections = random.Random(), []
     for attack in ATTACKS:
         if attack.applies(subject):
             print(f"{attack.name:<26}", end="", flush=True)  # a hang takes half a minute to show
             time.sleep(_PAUSE_S)
-            blows.append(deal(attack, subject, chance))
-            print(printable(_line(blows[-1]))[26:], flush=True)
+            injections.append(deal(attack, subject, chance))
+            print(printable(_line(injections[-1]))[26:], flush=True)
         else:
             print(f"{attack.name:<26}  (out of reach with this engine)", flush=True)
     found = audit(subject)
-    passed = found.clean and not any(blow.lost or blow.complaint for blow in blows)
+    passed = found.clean and not any(injection.lost or injection.complaint for injection in injections)
     print(
-        f"\n{'Passed' if passed else 'FAILED'}: {counted(len(blows), 'fault')}. "
+        f"\n{'Passed' if passed else 'FAILED'}: {counted(len(injections), 'fault')}. "
         f"Of {counted(len(found.responses), 'row')}, {found.missing} lost, {found.doubled} doubled; "
         f"{found.survivors} processes left."
     )
     return passed
 
 
-def _line(blow: Blow) -> str:
-    noticed = "-" if blow.noticed_s is None else f"{blow.noticed_s:.1f} s"
-    return _ROW.format("", noticed, f"{blow.recovered_s:.1f} s", blow.lost, blow.complaint or "").rstrip()
+def _line(injection: Injection) -> str:
+    noticed = "-" if injection.noticed_s is None else f"{injection.noticed_s:.1f} s"
+    return _ROW.format(
+        "", noticed, f"{injection.recovered_s:.1f} s", injection.lost, injection.complaint or ""
+    ).rstrip()

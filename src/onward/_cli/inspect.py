@@ -27,7 +27,7 @@ def status(
     import msgspec
 
     from onward._job.job import find_job, read_status
-    from onward._records.status import JobState
+    from onward._protocol.status import JobState
     from onward._views.progress import show_progress
     from onward._views.summary import status_lines
     from onward._views.words import printable
@@ -57,7 +57,7 @@ def export(
 ) -> None:
     """Write the rows that have finished so far."""
     from onward._job import job as jobs
-    from onward._records.paths import expand_home
+    from onward._protocol.paths import expand_home
     from onward._views.progress import say
     from onward._views.words import counted
 
@@ -76,9 +76,9 @@ def report(
     ] = None,
 ) -> None:
     """Write the job's story as one HTML page that needs no network."""
-    from onward._inputs.formats import short_name
+    from onward._data.inputs.formats import short_name
     from onward._job.job import find_job
-    from onward._records.paths import expand_home
+    from onward._protocol.paths import expand_home
     from onward._views.progress import say
     from onward._views.report.page import write_report
 
@@ -100,10 +100,10 @@ def replay(
     """
     import msgspec
 
+    from onward._data.outputs.export import record
     from onward._job import job as jobs
     from onward._job import replay as replaying
     from onward._job.options import Options, engine_of
-    from onward._outputs.export import record
     from onward._views.progress import say
 
     history = jobs.read_history(jobs.find_job(job))

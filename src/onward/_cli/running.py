@@ -10,15 +10,15 @@ import msgspec
 
 from onward._cli import signals
 from onward._cli.exits import Exit
-from onward._inputs.formats import short_name
+from onward._data.inputs.formats import short_name
 from onward._job.checkup import check_up
 from onward._job.dry_run import rehearse
 from onward._job.options import Options
 from onward._job.plan import Plan, default_output, make_plan
 from onward._job.recorder import Notice
 from onward._job.run import Run
-from onward._records.errors import OnwardError, UsageError
-from onward._records.status import JobState
+from onward._protocol.errors import OnwardError, UsageError
+from onward._protocol.status import JobState
 from onward._views.outlets import run_with_outlets
 from onward._views.progress import say, show_progress
 from onward._views.prompts import request_text

@@ -34,7 +34,7 @@ def exec_script(
     Run again after a crash, it replays the calls that had finished.
     Exits with the script's own status, or with 75 if interrupted.
     """
-    from onward.compat._private.execute import execute
+    from onward._frontends.scripts.execute import execute
 
     given = {"ONWARD_JOB": job, "ONWARD_ENGINE": engine}
     os.environ.update({name: value for name, value in given.items() if value})
@@ -44,12 +44,12 @@ def exec_script(
 
 def vllm_infer(context: typer.Context) -> None:
     """Run LLaMA-Factory's vllm_infer.py, with its flags."""
-    from onward._llamafactory import flags
+    from onward._frontends.llamafactory import flags
 
     if not context.args or {"-h", "--help"}.intersection(context.args):
         print(flags.usage())
         raise typer.Exit(Exit.OK if context.args else Exit.USAGE)
     given = flags.parse_flags(context.args)
-    from onward._llamafactory.infer import infer
+    from onward._frontends.llamafactory.infer import infer
 
     raise typer.Exit(Exit.ERROR_ROWS if infer(given) else Exit.OK)

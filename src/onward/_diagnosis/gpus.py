@@ -9,7 +9,7 @@ import msgspec
 from onward._diagnosis.children import run_child
 from onward._diagnosis.nvml import Driver, Gpu
 from onward._engines.accelerators import inherited_cards, other_cards
-from onward._records.interpreter import python_running
+from onward._protocol.interpreter import python_running
 
 SILENT = "no answer in time"
 

@@ -16,7 +16,7 @@ from onward._diagnosis import tools
 from onward._diagnosis.gpus import survey
 from onward._diagnosis.places import telling_stack
 from onward._diagnosis.stacks import Stack
-from onward._records.errors import OnwardError
+from onward._protocol.errors import OnwardError
 
 _INTERVAL_S = 1.5  # between the two samples; a healthy step is far shorter
 _PY_SPY_LIMIT_S = 8.0

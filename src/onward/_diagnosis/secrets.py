@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from onward._records.settings import Settings
+from onward._protocol.settings import Settings
 
 HIDDEN = "<hidden>"
 

@@ -12,9 +12,9 @@ import psutil
 
 from onward._drill.saboteur import sitecustomize as saboteur
 from onward._drill.subject import Subject
-from onward._records.incidents import Kind
-from onward._records.status import ReplicaState
-from onward._replica import linux
+from onward._protocol.incidents import Kind
+from onward._protocol.status import ReplicaState
+from onward._supervisor import linux
 
 _SUSPENSION_S = 5.0  # well beyond the time in which a stopped rank is noticed
 

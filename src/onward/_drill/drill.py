@@ -9,15 +9,15 @@ from onward._drill.attacks import Attack
 from onward._drill.subject import Subject
 from onward._job.job import finished_rows, read_history
 from onward._journal.entries import Revoked, from_line
-from onward._records.incidents import Incident, Kind
-from onward._records.results import FinishedRow, Outcome
+from onward._protocol.incidents import Incident, Kind
+from onward._protocol.results import FinishedRow, Outcome
 
 _NOTICE_LIMIT_S = 300.0
 _LAST_ROWS = 8  # beyond those reached, so that the last run has work to do
 
 
 @dataclass(frozen=True)
-class Blow:
+class Injection:
     attack: Attack
     noticed_s: float | None  # from the fault to its incident, by when the engine is dead
     recovered_s: float  # from the fault to the next finished row
@@ -37,7 +37,7 @@ class Audit:
         return not (self.missing or self.doubled or self.survivors)
 
 
-def deal(attack: Attack, subject: Subject, chance: random.Random) -> Blow:
+def deal(attack: Attack, subject: Subject, chance: random.Random) -> Injection:
     kept, known = _outcomes(subject), len(subject.status().incidents)
     struck_at = time.time()
     rank = attack.strike(subject, chance)
@@ -53,7 +53,7 @@ def deal(attack: Attack, subject: Subject, chance: random.Random) -> Blow:
         now.get(row, old if attack.expects is Kind.CORRUPT else None) != old for row, old in kept.items()
     )
     noticed_s = incident.at - struck_at if incident and attack.expects else None
-    return Blow(
+    return Injection(
         attack,
         noticed_s,
         recovered_s,

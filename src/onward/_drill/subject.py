@@ -13,10 +13,10 @@ import psutil
 
 from onward._job.job import read_status
 from onward._journal.folder import JobFolder
-from onward._records.errors import OnwardError
-from onward._records.interpreter import python_running
-from onward._records.status import JobState, ReplicaState, Status
-from onward._replica import linux
+from onward._protocol.errors import OnwardError
+from onward._protocol.interpreter import python_running
+from onward._protocol.status import JobState, ReplicaState, Status
+from onward._supervisor import linux
 
 _POLL_INTERVAL_S = 0.05
 _PATIENCE_S = 3600.0  # only a backstop: the job's own watchdogs end it sooner

@@ -3,8 +3,8 @@
 import select
 import socket
 
-from onward._records.engine_messages import FromEngine, ToEngine
-from onward._records.framing import Unframer, frame
+from onward._protocol.engine_messages import FromEngine, ToEngine
+from onward._protocol.framing import Unframer, frame
 
 _READ_BYTES = 1 << 20
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from onward._engines.interface import Engine
 from onward._engines.piped import EMBEDDED, PipedEngine
-from onward._records.settings import Settings
+from onward._protocol.settings import Settings
 
 _OWN_ENGINES = {"torch": EMBEDDED, "sim": "onward._engines.sim"}
 

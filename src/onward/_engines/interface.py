@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from onward._records.engine_messages import Ready
-from onward._records.requests import Request
-from onward._records.results import Outcome
+from onward._protocol.engine_messages import Ready
+from onward._protocol.requests import Request
+from onward._protocol.results import Outcome
 
 
 class EngineDownError(Exception):

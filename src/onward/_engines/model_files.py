@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onward._records.deadline import within
-from onward._records.errors import OnwardError
-from onward._records.paths import expand_home
+from onward._protocol.deadline import within
+from onward._protocol.errors import OnwardError
+from onward._protocol.paths import expand_home
 
 _HUB_DEADLINE_S = 30.0  # for a listing and a few small files; the hub client's own limits may be days
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")

@@ -11,13 +11,13 @@ from pathlib import Path
 import msgspec
 
 from onward._engines.interface import Command, EngineDownError, Meter, Notices, Progress
-from onward._records.engine_messages import Abort, Done, FromEngine, Launch, Ready, Refused, Stepped, Submit
-from onward._records.errors import OnwardError
-from onward._records.framing import Unframer, frame
-from onward._records.interpreter import python_running
-from onward._records.requests import Request
-from onward._records.results import Outcome
-from onward._records.settings import Settings
+from onward._protocol.engine_messages import Abort, Done, FromEngine, Launch, Ready, Refused, Stepped, Submit
+from onward._protocol.errors import OnwardError
+from onward._protocol.framing import Unframer, frame
+from onward._protocol.interpreter import python_running
+from onward._protocol.requests import Request
+from onward._protocol.results import Outcome
+from onward._protocol.settings import Settings
 
 EMBEDDED = "onward._engines.embedded"
 

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from onward._records.requests import Request
-from onward._records.results import Outcome
+from onward._protocol.requests import Request
+from onward._protocol.results import Outcome
 
 T = TypeVar("T")
 

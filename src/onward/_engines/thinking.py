@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from onward._records.results import Choice
+from onward._protocol.results import Choice
 
 OPEN, CLOSE = "<think>", "</think>"
 

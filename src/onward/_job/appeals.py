@@ -1,7 +1,7 @@
 """A row that one replica rejects is put to another, so that a broken one cannot fail the whole queue."""
 
 from onward._job.ticket import Ticket
-from onward._records.results import Outcome
+from onward._protocol.results import Outcome
 
 
 class Appeals:

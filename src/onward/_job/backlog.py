@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from onward._job.feed import Feed
 from onward._job.recorder import Recorder
 from onward._job.ticket import Ticket
-from onward._policy.order import arrange
-from onward._records.requests import Request
-from onward._records.results import Outcome
-from onward._records.rows import InputRow
+from onward._pool.order import arrange
+from onward._protocol.requests import Request
+from onward._protocol.results import Outcome
+from onward._protocol.rows import InputRow
 
 _WINDOW_ROWS = 4096  # are put in order together; the queue holds up to three times as many
 _WINDOW_BYTES = 32 << 20

@@ -12,13 +12,13 @@ from msgspec.structs import asdict, replace
 
 from onward._job.resume import Resumption, new_seed, resume
 from onward._journal.history import History
-from onward._records.errors import OnwardError
-from onward._records.paths import expand_home
-from onward._records.requests import Image, Request, Sampling
-from onward._records.results import ErrorCode
-from onward._records.rows import InputRow
-from onward._records.settings import Task
-from onward._records.status import JobState
+from onward._protocol.errors import OnwardError
+from onward._protocol.paths import expand_home
+from onward._protocol.requests import Image, Request, Sampling
+from onward._protocol.results import ErrorCode
+from onward._protocol.rows import InputRow
+from onward._protocol.settings import Task
+from onward._protocol.status import JobState
 
 IMAGE_COUNT = "image_count"  # the field that stands for a call's images, which are not stored
 _UNSEEDED = 1  # the fingerprint's lowest bit marks a sample that a new run of the script must draw again

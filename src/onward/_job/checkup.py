@@ -4,12 +4,12 @@ from pathlib import Path
 
 from onward._job.recorder import Notice, Notify
 from onward._job.replica import GaveUp
-from onward._records.settings import Settings
+from onward._protocol.settings import Settings
 
 
 def check_up(settings: Settings, job_folder: Path, notify: Notify) -> None:
     """Not earlier: a finished job needs no GPU, and a killed one's leftovers must be swept first."""
-    from onward._doctor.quick import quick_checks
+    from onward._preflight.quick import quick_checks
 
     findings = quick_checks(settings, job_folder)
     lines = {finding: f"{finding.text} {finding.fix}".strip() for finding in findings}

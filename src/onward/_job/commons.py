@@ -6,11 +6,11 @@ from onward._job.appeals import Appeals
 from onward._job.backlog import Backlog
 from onward._job.recorder import Notice, Recorder
 from onward._job.ticket import Ticket
-from onward._policy.budget import ErrorBudget
-from onward._policy.ledger import Ledger
-from onward._policy.starts import Starts
-from onward._records.errors import OnwardError
-from onward._records.results import Outcome
+from onward._pool.ledger import Ledger
+from onward._pool.recovery.budget import ErrorBudget
+from onward._pool.recovery.starts import Starts
+from onward._protocol.errors import OnwardError
+from onward._protocol.results import Outcome
 
 
 @dataclass

@@ -11,12 +11,12 @@ from msgspec.structs import replace
 from onward._job.backlog import Backlog
 from onward._job.feed import Feed
 from onward._job.fleet import Fleet
+from onward._job.pace import Pace
 from onward._job.plan import Plan
 from onward._job.recorder import Recorder
 from onward._journal import entries
-from onward._policy.ledger import Ledger, Phase
-from onward._policy.pace import Pace
-from onward._records.status import JobState, ReplicaState, ReplicaStatus, Status
+from onward._pool.ledger import Ledger, Phase
+from onward._protocol.status import JobState, ReplicaState, ReplicaStatus, Status
 
 _TICK_S = 0.2
 _TALLY_INTERVAL_S = 2.0  # the most time that the ledger forgets if the job is killed

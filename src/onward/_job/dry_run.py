@@ -3,13 +3,13 @@
 import os
 from dataclasses import dataclass, field
 
-from onward._inputs.image_references import is_url
+from onward._data.inputs.image_references import is_url
 from onward._job.job import read_history
 from onward._job.plan import Plan
 from onward._job.resume import new_job, resume
-from onward._records.requests import Request
-from onward._records.results import Outcome
-from onward._records.rows import InputRow, same_request
+from onward._protocol.requests import Request
+from onward._protocol.results import Outcome
+from onward._protocol.rows import InputRow, same_request
 
 _SHOWN_PROBLEMS = 10
 

@@ -5,12 +5,12 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
-from onward._inputs.prepare import Preparer
+from onward._data.inputs.prepare import Preparer
 from onward._job.source import Source
 from onward._journal.entries import Checked
 from onward._journal.index import RowIndex
-from onward._records.errors import OnwardError
-from onward._records.rows import InputRow, same_request
+from onward._protocol.errors import OnwardError
+from onward._protocol.rows import InputRow, same_request
 
 _WINDOW_ROWS = 4096
 _WINDOW_BYTES = 64 << 20

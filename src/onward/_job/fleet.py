@@ -8,14 +8,14 @@ from msgspec.structs import replace
 from onward._job.backlog import Backlog
 from onward._job.commons import Commons
 from onward._job.lane import Lane
-from onward._job.placement.interface import Placement
 from onward._job.recorder import Recorder
 from onward._job.roster import Roster
-from onward._policy.credits import deal
-from onward._policy.ledger import Ledger, Phase
-from onward._policy.starts import Starts
-from onward._records.settings import Settings
-from onward._records.status import ReplicaState, ReplicaStatus
+from onward._pool.ledger import Ledger, Phase
+from onward._pool.placement.interface import Placement
+from onward._pool.recovery.starts import Starts
+from onward._pool.shares import deal
+from onward._protocol.settings import Settings
+from onward._protocol.status import ReplicaState, ReplicaStatus
 
 _HAND_OVER_AFTER_S = 10.0  # a quicker restart is not worth the risk to a healthy engine
 

@@ -5,25 +5,25 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from onward._inputs.formats import short_name
+from onward._data.inputs.formats import short_name
 from onward._job.commons import Commons
 from onward._job.medic import Medic
 from onward._job.recorder import Recorder
 from onward._job.replica import GaveUp
 from onward._job.ticket import Ticket
-from onward._policy.blame import Blame, Finding
-from onward._policy.budget import FaultBudget
-from onward._policy.easing import Easing
-from onward._policy.standing import Standing
-from onward._records.errors import OnwardError
-from onward._records.incidents import Conviction, Fault, Incident, Kind, Lessons, Trial, Verdict
-from onward._records.results import ErrorCode, Outcome
-from onward._records.settings import Settings
+from onward._pool.recovery.blame import Blame, Finding
+from onward._pool.recovery.budget import FaultBudget
+from onward._pool.recovery.easing import Easing
+from onward._pool.recovery.track_record import TrackRecord
+from onward._protocol.errors import OnwardError
+from onward._protocol.incidents import Conviction, Fault, Incident, Kind, Lessons, Trial, Verdict
+from onward._protocol.results import ErrorCode, Outcome
+from onward._protocol.settings import Settings
 
 
 class Inquiry:
     def __init__(
-        self, replica: str, settings: Settings, commons: Commons, budget: FaultBudget, standing: Standing
+        self, replica: str, settings: Settings, commons: Commons, budget: FaultBudget, standing: TrackRecord
     ) -> None:
         self.blame = Blame(copy.deepcopy(commons.recorder.history.lessons.get(replica, Lessons())))
         self.medic = Medic(settings, self.blame)

@@ -7,14 +7,14 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from onward._inputs.formats import short_name
+from onward._data.inputs.formats import short_name
 from onward._journal.folder import JobFolder
 from onward._journal.history import History, Outline
 from onward._journal.lock import is_live
-from onward._records.errors import OnwardError
-from onward._records.paths import expand_home
-from onward._records.results import FinishedRow
-from onward._records.status import JobState, Status
+from onward._protocol.errors import OnwardError
+from onward._protocol.paths import expand_home
+from onward._protocol.results import FinishedRow
+from onward._protocol.status import JobState, Status
 
 Fold = TypeVar("Fold", History, Outline)
 
@@ -65,8 +65,8 @@ def finished_rows(history: History) -> Iterator[FinishedRow]:
 
 def export(history: History, output: Path) -> list[str]:
     """Write the rows that are finished, and return notices for the user."""
+    from onward._data.outputs.export import write_output
     from onward._job.plan import check_destination
-    from onward._outputs.export import write_output
 
     settings = history.settings
     inputs = map(Path, settings.inputs if settings else ())

@@ -10,16 +10,16 @@ from onward._job.medic import Prescription
 from onward._job.replica import NODE_LOST, Replica
 from onward._job.ticket import Ticket
 from onward._job.unvouched import Unvouched
-from onward._policy.budget import FaultBudget
-from onward._policy.standing import Standing
-from onward._policy.watchdog import counted_time
-from onward._records.engine_messages import Ready
-from onward._records.incidents import Fault, Incident, Kind, Verdict
-from onward._records.remedies import Remedy
-from onward._records.replica_messages import Answer, Probe, Report, Room, Run, Vouched
-from onward._records.results import ErrorCode, Outcome
-from onward._records.settings import Settings
-from onward._records.status import ReplicaState
+from onward._pool.recovery.budget import FaultBudget
+from onward._pool.recovery.track_record import TrackRecord
+from onward._protocol.engine_messages import Ready
+from onward._protocol.incidents import Fault, Incident, Kind, Verdict
+from onward._protocol.remedies import Remedy
+from onward._protocol.replica_messages import Answer, Probe, Report, Room, Run, Verified
+from onward._protocol.results import ErrorCode, Outcome
+from onward._protocol.settings import Settings
+from onward._protocol.status import ReplicaState
+from onward._supervisor.watchdog import counted_time
 
 _NO_USE = "The engine has failed in a way that no restart can mend"
 _FULL_SHARE = 0.75  # of its limit, from which a replica's speed is compared with its peers'
@@ -33,7 +33,7 @@ class Lane:
         self.name = replica.name
         self.in_flight: dict[int, Ticket] = {}
         self.unvouched = Unvouched()
-        self.standing = Standing()
+        self.standing = TrackRecord()
         self.faulted_at_s = commons.now_s
         self._engine = settings.engine
         self._commons = commons
@@ -68,7 +68,7 @@ class Lane:
                     self._answered(event.answers)
                 case Room():
                     self.inquiry.blame.wanted, self.inquiry.blame.with_queue = event.batch, event.rows
-                case Vouched():
+                case Verified():
                     self._probing = False
                     self._accept(self.unvouched.vouch(event.answers))
                 case Ready():

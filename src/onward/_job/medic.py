@@ -7,13 +7,13 @@ from msgspec.structs import replace
 from onward._diagnosis import causes
 from onward._diagnosis.causes import Retry
 from onward._engines.accelerators import variable_in_use
-from onward._engines.preflight import flag_remedies
+from onward._engines.servers.catalog import flag_remedies
 from onward._job.replica import NODE_LOST
-from onward._policy.blame import Blame
-from onward._policy.remedies import Change, Remedies
-from onward._records.incidents import Fault, Verdict
-from onward._records.remedies import Remedy
-from onward._records.settings import Settings
+from onward._pool.recovery.blame import Blame
+from onward._pool.recovery.remedies import Change, Remedies
+from onward._protocol.incidents import Fault, Verdict
+from onward._protocol.remedies import Remedy
+from onward._protocol.settings import Settings
 
 _WAIT_STEP_S = 10.0
 _MOST_WAITS = 3

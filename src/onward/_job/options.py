@@ -13,14 +13,14 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from onward._data.inputs.conversations import read_tools
+from onward._data.inputs.params import MOST_TOP_LOGPROBS, Params, read_params
+from onward._data.inputs.source_row import BadRow
 from onward._engines.servers.catalog import SERVERS
-from onward._inputs.conversations import read_tools
-from onward._inputs.params import MOST_TOP_LOGPROBS, Params, read_params
-from onward._inputs.source_row import BadRow
-from onward._records.errors import OnwardError, UsageError
-from onward._records.paths import expand_home
-from onward._records.requests import Sampling
-from onward._records.settings import EngineSettings, Task
+from onward._protocol.errors import OnwardError, UsageError
+from onward._protocol.paths import expand_home
+from onward._protocol.requests import Sampling
+from onward._protocol.settings import EngineSettings, Task
 
 PathLike = str | os.PathLike[str]
 

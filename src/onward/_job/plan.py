@@ -7,20 +7,21 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from onward._engines.preflight import caveats, fit, resolve
-from onward._inputs.files import find_files
-from onward._inputs.formats import short_name
-from onward._inputs.prepare import Preparer
+from onward._data.inputs.files import find_files
+from onward._data.inputs.formats import short_name
+from onward._data.inputs.prepare import Preparer
+from onward._data.outputs.export import check_output
 from onward._job.options import Options, engine_of, task_of
-from onward._job.placement import choose_tp, cluster_has_gpus, place
-from onward._job.placement.interface import Placement
 from onward._job.source import FileSource, ObjectSource, Source, as_paths, as_rows
 from onward._journal.folder import JobFolder
-from onward._outputs.export import check_output
-from onward._records.errors import OnwardError
-from onward._records.paths import expand_home
-from onward._records.requests import Request
-from onward._records.settings import Settings, Task
+from onward._pool.placement import cluster_has_gpus, place
+from onward._pool.placement.interface import Placement
+from onward._preflight.engine import caveats, fit, resolve
+from onward._preflight.tensor_parallel import choose_tp
+from onward._protocol.errors import OnwardError
+from onward._protocol.paths import expand_home
+from onward._protocol.requests import Request
+from onward._protocol.settings import Settings, Task
 
 
 @dataclass(frozen=True)

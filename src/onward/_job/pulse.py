@@ -5,8 +5,8 @@ import re
 from msgspec.structs import replace
 
 from onward._diagnosis.endings import without_prefix
-from onward._records.replica_messages import Report
-from onward._records.status import ReplicaState, ReplicaStatus
+from onward._protocol.replica_messages import Report
+from onward._protocol.status import ReplicaState, ReplicaStatus
 
 _LINE_CHARS = 200
 _TAIL_CHARS = 4000

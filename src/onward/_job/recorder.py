@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from msgspec import Raw
 from msgspec.structs import replace
 
-from onward._inputs.formats import short_name
+from onward._data.inputs.formats import short_name
 from onward._job.medic import Prescription
 from onward._journal import entries
 from onward._journal.history import History
 from onward._journal.writer import Writer
-from onward._policy.blame import Finding
-from onward._records.incidents import Fault, Incident, Lessons, Verdict
-from onward._records.results import FinishedRow, Outcome
-from onward._records.rows import InputRow, same_request
+from onward._pool.recovery.blame import Finding
+from onward._protocol.incidents import Fault, Incident, Lessons, Verdict
+from onward._protocol.results import FinishedRow, Outcome
+from onward._protocol.rows import InputRow, same_request
 
 
 @dataclass(frozen=True)

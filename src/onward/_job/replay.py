@@ -14,24 +14,24 @@ from typing import Any
 from msgspec import Raw, ValidationError, convert
 from msgspec.structs import replace
 
+from onward._data.inputs.prepare import Preparer
+from onward._data.inputs.sources import read_files, read_objects
 from onward._diagnosis.secrets import HIDDEN
-from onward._engines.preflight import resolve
-from onward._inputs.prepare import Preparer
-from onward._inputs.sources import read_files, read_objects
 from onward._job.calls import IMAGE_COUNT
-from onward._job.placement.local import LocalPlacement
 from onward._job.replica import Replica
 from onward._journal.folder import JobFolder
 from onward._journal.history import History
-from onward._records.engine_messages import Ready
-from onward._records.errors import OnwardError, UsageError
-from onward._records.incidents import Fault, Kind
-from onward._records.replica_messages import Probe, Report, Run, Vouched
-from onward._records.requests import Request
-from onward._records.results import ErrorCode, FinishedRow, Outcome
-from onward._records.rows import InputRow
-from onward._records.settings import EngineSettings, Settings
-from onward._records.status import ReplicaState
+from onward._pool.placement.local import LocalPlacement
+from onward._preflight.engine import resolve
+from onward._protocol.engine_messages import Ready
+from onward._protocol.errors import OnwardError, UsageError
+from onward._protocol.incidents import Fault, Kind
+from onward._protocol.replica_messages import Probe, Report, Run, Verified
+from onward._protocol.requests import Request
+from onward._protocol.results import ErrorCode, FinishedRow, Outcome
+from onward._protocol.rows import InputRow
+from onward._protocol.settings import EngineSettings, Settings
+from onward._protocol.status import ReplicaState
 
 _TICK_S = 0.2
 
@@ -129,7 +129,7 @@ def _follow(
                     if not probes:
                         return outcome, None
                     replica.send(Probe())
-                case Vouched(answers=1) if outcome:
+                case Verified(answers=1) if outcome:
                     return outcome, None
                 case Fault() if replica.state is ReplicaState.SERVING:
                     code = ErrorCode.STALLS_ENGINE if event.kind is Kind.STALL else ErrorCode.KILLS_ENGINE

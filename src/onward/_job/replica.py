@@ -6,16 +6,16 @@ from functools import partial
 from msgspec.structs import replace
 
 from onward._diagnosis.endings import cause_of_exit, describe_exit
-from onward._job.placement.interface import Host, Link, Lost, Placement
 from onward._job.pulse import Pulse
 from onward._journal.folder import JobFolder
-from onward._policy.watchdog import counted_time
-from onward._records.engine_messages import Ready, Refused
-from onward._records.errors import OnwardError
-from onward._records.incidents import Fault, Kind
-from onward._records.replica_messages import Report, Room, Seen, Start, ToSupervisor, Vouched
-from onward._records.settings import Settings
-from onward._records.status import ReplicaState, ReplicaStatus
+from onward._pool.placement.interface import Host, Link, Lost, Placement
+from onward._protocol.engine_messages import Ready, Refused
+from onward._protocol.errors import OnwardError
+from onward._protocol.incidents import Fault, Kind
+from onward._protocol.replica_messages import Report, Room, Seen, Start, ToSupervisor, Verified
+from onward._protocol.settings import Settings
+from onward._protocol.status import ReplicaState, ReplicaStatus
+from onward._supervisor.watchdog import counted_time
 
 NODE_LOST = "node-lost"
 
@@ -84,7 +84,7 @@ class Replica:
 
     def events(
         self, elapsed_s: float, in_flight: Callable[[], tuple[int, ...]]
-    ) -> Iterator[Ready | Report | Room | Vouched | Fault]:
+    ) -> Iterator[Ready | Report | Room | Verified | Fault]:
         """`state` changes after an event is handled. The loss of the supervisor is a fault like any other."""
         if (link := self._link) is None:
             return
@@ -115,7 +115,7 @@ class Replica:
         self._link = self._link or self._new_link()
         return self._link
 
-    def _follow(self, event: Ready | Report | Room | Vouched | Fault) -> None:
+    def _follow(self, event: Ready | Report | Room | Verified | Fault) -> None:
         if isinstance(event, Ready):
             self.state, self.has_served = ReplicaState.SERVING, True
         elif isinstance(event, Fault) and not event.engine_lives:

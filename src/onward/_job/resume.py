@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 import msgspec
 from msgspec.structs import replace
 
-from onward._inputs.formats import short_name
+from onward._data.inputs.formats import short_name
 from onward._job.options import flag
 from onward._job.plan import with_seed
 from onward._journal.history import History
-from onward._records.errors import OnwardError
-from onward._records.incidents import Lessons
-from onward._records.remedies import Remedy
-from onward._records.settings import SIMULATED, EngineSettings, Task
+from onward._protocol.errors import OnwardError
+from onward._protocol.incidents import Lessons
+from onward._protocol.remedies import Remedy
+from onward._protocol.settings import SIMULATED, EngineSettings, Task
 
 _SEED_BITS = 31
 _SHOWN_CHARS = 100

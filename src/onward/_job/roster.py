@@ -8,13 +8,13 @@ from onward._job.checkup import check_up
 from onward._job.commons import Commons
 from onward._job.inquiry import move_cases
 from onward._job.lane import Lane
-from onward._job.placement.interface import Placement
 from onward._job.replica import GaveUp, Replica
-from onward._policy.startup import QUIET_LIMIT_S
-from onward._policy.watchdog import counted_time
-from onward._records.errors import OnwardError
-from onward._records.settings import Settings
-from onward._records.status import ReplicaState
+from onward._pool.placement.interface import Placement
+from onward._protocol.errors import OnwardError
+from onward._protocol.settings import Settings
+from onward._protocol.status import ReplicaState
+from onward._supervisor.startup import QUIET_LIMIT_S
+from onward._supervisor.watchdog import counted_time
 
 _REVIEW_INTERVAL_S = 5.0
 _BENCH_S = 600.0

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from onward._data.inputs.formats import short_name
+from onward._data.outputs.export import write_output
 from onward._diagnosis.secrets import without_secrets
-from onward._inputs.formats import short_name
 from onward._job.coordinator import Coordinator
 from onward._job.feed import Feed, InputFeed
 from onward._job.plan import Plan
@@ -22,12 +23,11 @@ from onward._journal import entries
 from onward._journal.history import History
 from onward._journal.lock import JobLock
 from onward._journal.writer import Writer
-from onward._outputs.export import write_output
-from onward._records.errors import OnwardError
-from onward._records.results import FinishedRow
-from onward._records.settings import Settings, Task
-from onward._records.status import JobState, Status
-from onward._replica.leftovers import sweep
+from onward._protocol.errors import OnwardError
+from onward._protocol.results import FinishedRow
+from onward._protocol.settings import Settings, Task
+from onward._protocol.status import JobState, Status
+from onward._supervisor.leftovers import sweep
 
 _FENCE_CHECK_INTERVAL_S = 1.0
 

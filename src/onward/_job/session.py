@@ -7,22 +7,22 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
+from onward._data.inputs.formats import short_name
 from onward._engines.model_files import inspect_adapter, inspect_model
-from onward._engines.preflight import fit
-from onward._inputs.formats import short_name
 from onward._job.calls import CallFeed, FolderDigests, Numbering, resume_calls
 from onward._job.options import Options
 from onward._job.plan import Plan, make_plan
 from onward._job.recorder import Notice, Notify
 from onward._job.resume import SettingsChangedError, resume
 from onward._job.run import Run
-from onward._records.errors import OnwardError
-from onward._records.incidents import Kind
-from onward._records.requests import Request
-from onward._records.results import FinishedRow, Outcome
-from onward._records.rows import InputRow
-from onward._records.settings import Settings
-from onward._records.status import Status
+from onward._preflight.engine import fit
+from onward._protocol.errors import OnwardError
+from onward._protocol.incidents import Kind
+from onward._protocol.requests import Request
+from onward._protocol.results import FinishedRow, Outcome
+from onward._protocol.rows import InputRow
+from onward._protocol.settings import Settings
+from onward._protocol.status import Status
 
 _CHECK_INTERVAL_S = 0.1
 _CLOSE_WAIT_S = 15.0

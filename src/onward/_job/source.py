@@ -8,13 +8,13 @@ from itertools import chain, compress, count, islice, repeat, takewhile
 from pathlib import Path
 from typing import Any
 
-from onward._inputs.formats import format_of
-from onward._inputs.prepare import Preparer
-from onward._inputs.sources import SourceRow, count_rows, read_files, read_objects
-from onward._inputs.survey import check_files, check_objects
-from onward._records.errors import UsageError
-from onward._records.settings import Task
-from onward._records.version import VERSION
+from onward._data.inputs.formats import format_of
+from onward._data.inputs.prepare import Preparer
+from onward._data.inputs.sources import SourceRow, count_rows, read_files, read_objects
+from onward._data.inputs.survey import check_files, check_objects
+from onward._protocol.errors import UsageError
+from onward._protocol.settings import Task
+from onward._protocol.version import VERSION
 
 _SURVEYED_ROWS = 1000
 _HEAD_BUDGET_S = 2.0  # rows may be huge

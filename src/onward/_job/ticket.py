@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-from onward._records.requests import Request
-from onward._records.rows import InputRow
+from onward._protocol.requests import Request
+from onward._protocol.rows import InputRow
 
 
 class Ticket(Struct, eq=False, gc=False):

@@ -5,10 +5,10 @@ import zlib
 import msgspec
 from msgspec import Struct
 
-from onward._records.incidents import Incident, Lessons
-from onward._records.results import FinishedRow
-from onward._records.settings import Settings
-from onward._records.status import JobState, ReplicaState, Times
+from onward._protocol.incidents import Incident, Lessons
+from onward._protocol.results import FinishedRow
+from onward._protocol.settings import Settings
+from onward._protocol.status import JobState, ReplicaState, Times
 
 FORMAT = 1
 

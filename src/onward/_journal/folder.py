@@ -9,9 +9,9 @@ from pathlib import Path
 import msgspec
 
 from onward._journal.entries import FORMAT
-from onward._records.errors import OnwardError
-from onward._records.settings import Settings
-from onward._records.status import Status
+from onward._protocol.errors import OnwardError
+from onward._protocol.settings import Settings
+from onward._protocol.status import Status
 
 _COVER = "job.json"
 _SNAPSHOT = "status.json"

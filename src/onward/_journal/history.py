@@ -13,11 +13,11 @@ from onward._journal.checkpoints import Checkpoint
 from onward._journal.entries import Entry, from_line
 from onward._journal.folder import JobFolder
 from onward._journal.index import RowIndex, RowMarks
-from onward._records.errors import OnwardError
-from onward._records.incidents import Incident, Lessons
-from onward._records.results import FinishedRow
-from onward._records.settings import Settings
-from onward._records.status import JobState, ReplicaState, ReplicaStatus, Status, Times
+from onward._protocol.errors import OnwardError
+from onward._protocol.incidents import Incident, Lessons
+from onward._protocol.results import FinishedRow
+from onward._protocol.settings import Settings
+from onward._protocol.status import JobState, ReplicaState, ReplicaStatus, Status, Times
 
 Index = TypeVar("Index", bound=RowMarks)
 

@@ -5,10 +5,10 @@ from array import array
 from collections.abc import Iterator
 from itertools import compress, count
 
-from onward._records.repetition import is_looping
-from onward._records.results import ErrorCode, FinishedRow
-from onward._records.rows import IMAGE_MASK
-from onward._records.status import RowCounts
+from onward._protocol.repetition import is_looping
+from onward._protocol.results import ErrorCode, FinishedRow
+from onward._protocol.rows import IMAGE_MASK
+from onward._protocol.status import RowCounts
 
 BLOCK_ROWS = 4096  # the unit in which it grows, and in which a checkpoint saves it
 DETAIL_BYTES = 20 * BLOCK_ROWS

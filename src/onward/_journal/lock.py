@@ -12,8 +12,8 @@ import socket
 import time
 
 from onward._journal.folder import JobFolder
-from onward._records.errors import OnwardError
-from onward._records.status import JobState
+from onward._protocol.errors import OnwardError
+from onward._protocol.status import JobState
 
 _LOCK_WAIT_S = 1.0  # `status` holds the lock for an instant when it looks
 _HEARTBEAT_STALE_S = 60.0  # allows for clock skew and for NFS's attribute cache

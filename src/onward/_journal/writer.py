@@ -9,9 +9,9 @@ import zlib
 from onward._journal.checkpoints import CheckpointWriter
 from onward._journal.entries import FORMAT, Began, Entry, to_line
 from onward._journal.history import History
-from onward._records.errors import OnwardError
-from onward._records.settings import Settings
-from onward._records.version import VERSION
+from onward._protocol.errors import OnwardError
+from onward._protocol.settings import Settings
+from onward._protocol.version import VERSION
 
 _SYNC_INTERVAL_S = 1.0  # the most that a power cut can cost; a killed process loses nothing written
 _CHECKPOINT_BYTES = 8 << 20  # of journal, which takes about a fifth of a second to replay

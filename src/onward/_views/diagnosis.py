@@ -14,7 +14,7 @@ from onward._views.words import counted, printable
 if TYPE_CHECKING:
     from onward._diagnosis.explain import Explanation
     from onward._diagnosis.why import Group, Why
-    from onward._doctor.findings import Finding
+    from onward._preflight.findings import Finding
 
 _WIDTH_CHARS = 100
 _SHOWN_FRAMES = 8

@@ -11,7 +11,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from onward._records.status import ReplicaStatus, Status
+from onward._protocol.status import ReplicaStatus, Status
 from onward._views.replicas import Condition, condition_of, replica_text, worst_first
 from onward._views.summary import done_text, incident_text, pace_text, trouble_text
 from onward._views.words import duration, one_line, printable

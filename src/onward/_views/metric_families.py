@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from onward._records.results import ErrorCode
-from onward._records.status import ReplicaState, Status
+from onward._protocol.results import ErrorCode
+from onward._protocol.status import ReplicaState, Status
 from onward._views.summary import time_spent
 
 

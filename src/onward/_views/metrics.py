@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from onward._records.errors import OnwardError, UsageError
+from onward._protocol.errors import OnwardError, UsageError
 
 if TYPE_CHECKING:
     from onward._views.metric_families import Metrics

@@ -3,12 +3,12 @@
 import contextlib
 from collections.abc import Iterator
 
-from onward._inputs.formats import short_name
+from onward._data.inputs.formats import short_name
 from onward._job.options import Options
 from onward._job.plan import Plan
 from onward._job.recorder import Notice, Notify
 from onward._job.run import Run
-from onward._records.status import JobState, Status
+from onward._protocol.status import JobState, Status
 from onward._views.metrics import serve_metrics
 from onward._views.summary import outcome_lines
 from onward._views.webhook import Webhook

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import Protocol
 
-from onward._records.status import Status
+from onward._protocol.status import Status
 from onward._views.summary import progress_line
 from onward._views.words import printable
 

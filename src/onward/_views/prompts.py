@@ -1,6 +1,6 @@
 """A request as `--dry-run` shows it."""
 
-from onward._records.requests import Request
+from onward._protocol.requests import Request
 
 
 def request_text(request: Request) -> str:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from enum import Enum
 
-from onward._records.status import ReplicaState, ReplicaStatus
+from onward._protocol.status import ReplicaState, ReplicaStatus
 from onward._views.words import counted, duration, one_line
 
 _SILENT_S = 5.0  # long before the watchdog acts, and longer than most prefills

@@ -3,8 +3,8 @@
 import shlex
 from collections import Counter
 
-from onward._records.incidents import Incident
-from onward._records.status import JobState, Status, Times
+from onward._protocol.incidents import Incident
+from onward._protocol.status import JobState, Status, Times
 from onward._views.replicas import Condition, census_text, condition_of, replica_text, worst_first
 from onward._views.words import counted, duration, one_line, rate, share
 

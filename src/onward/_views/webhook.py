@@ -9,7 +9,7 @@ from http.client import HTTPException
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from onward._records.errors import UsageError
+from onward._protocol.errors import UsageError
 from onward._views.progress import say
 
 Style = Literal["lark", "slack", "json"]

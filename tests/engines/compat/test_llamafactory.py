@@ -9,12 +9,12 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from onward._llamafactory.flags import Flags
-from onward._llamafactory.prompts import read_examples, rows_of, sampling_for
-from onward._llamafactory.tally import Tally
-from onward._llamafactory.templates import TEMPLATES
-from onward._llamafactory.tokenizing import encoder_for
-from onward.compat._private.images import open_picture
+from onward._frontends.llamafactory.flags import Flags
+from onward._frontends.llamafactory.prompts import read_examples, rows_of, sampling_for
+from onward._frontends.llamafactory.tally import Tally
+from onward._frontends.llamafactory.templates import TEMPLATES
+from onward._frontends.llamafactory.tokenizing import encoder_for
+from onward._frontends.scripts.images import open_picture
 from tests.embedded.models import GPT2, SMOLLM, located
 from tests.llamafactory.samples import DATASETS, write_datasets
 
@@ -158,7 +158,7 @@ def test_scores_equal_the_originals_on_text_that_overlaps(tmp_path):
     )
     (expected,) = ask_original(["lines.jsonl"], tmp_path)
     ours = (
-        "import json; from onward._llamafactory.metrics import Scores; scores = Scores()\n"
+        "import json; from onward._frontends.llamafactory.metrics import Scores; scores = Scores()\n"
         f"for pair in {pairs!r}: scores.add(*pair)\nprint(json.dumps(scores.means()))"
     )
     assert json.loads(subprocess.check_output([ENVIRONMENT / "python", "-c", ours])) == pytest.approx(

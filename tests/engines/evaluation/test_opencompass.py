@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from onward._evaluation.environment import opencompass_python
+from onward._frontends.evaluation.environment import opencompass_python
 from tests.embedded.models import SMOLLM, located, tiny_model
 from tests.engines.evaluation.sums import CONFIG, ROWS, write_data
 from tests.engines.installs import loopback_only

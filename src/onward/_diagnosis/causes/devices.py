@@ -1,8 +1,8 @@
 """Causes: a GPU or a kernel fails."""
 
 from onward._diagnosis.causes.entry import Cause, Retry, Sign, Weight
-from onward._records.incidents import Verdict
-from onward._records.remedies import Remedy
+from onward._protocol.incidents import Verdict
+from onward._protocol.remedies import Remedy
 
 _SIGFPE = (
     r"Floating.point exception(?!s)|signal:? (8\b|SIGFPE)|SIGFPE.{0,30}received|(Signals.|by )SIGFPE"

@@ -6,8 +6,8 @@ from enum import Enum, IntEnum
 from typing import Literal
 
 from onward._diagnosis.causes.flags import spell
-from onward._records.incidents import Verdict
-from onward._records.remedies import Remedy
+from onward._protocol.incidents import Verdict
+from onward._protocol.remedies import Remedy
 
 
 class Retry(Enum):

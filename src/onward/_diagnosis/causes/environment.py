@@ -1,8 +1,8 @@
 """Causes: the software around the engine, the network and the scheduler."""
 
 from onward._diagnosis.causes.entry import Cause, Retry, Sign, Weight
-from onward._records.incidents import Verdict
-from onward._records.remedies import Remedy
+from onward._protocol.incidents import Verdict
+from onward._protocol.remedies import Remedy
 
 _LOAD_ERROR = r"(Import|OS|Runtime)Error|symbol lookup error|error while loading shared"
 _CUDA_LIBRARY = r"lib(cu(?!da\.)|nv(?!idia-ml)|nccl\.|torch|c10)[\w.-]*: cannot open"

@@ -1,8 +1,8 @@
 """Causes: the engine stops and does not exit."""
 
 from onward._diagnosis.causes.entry import Cause, Retry, Sign, Weight
-from onward._records.incidents import Verdict
-from onward._records.remedies import Remedy
+from onward._protocol.incidents import Verdict
+from onward._protocol.remedies import Remedy
 
 CAUSES = (
     Cause(

@@ -3,8 +3,8 @@
 import re
 
 from onward._diagnosis.causes.entry import Cause, Retry, Sign, Weight
-from onward._records.incidents import Verdict
-from onward._records.remedies import Remedy
+from onward._protocol.incidents import Verdict
+from onward._protocol.remedies import Remedy
 
 _UNIT_BYTES = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 _CROWDED_SHARE = 0.4  # of the GPU; sibling ranks leave contexts of a few per cent on each other's cards

@@ -1,7 +1,7 @@
 """Causes: the model, its settings, or one row."""
 
 from onward._diagnosis.causes.entry import Cause, Retry, Sign, Weight
-from onward._records.incidents import Verdict
+from onward._protocol.incidents import Verdict
 
 _SPLIT = r"tensor.?(model.?)?parallel|\btp\b|\b[tme]p_size|world.?size|number of GPUs"
 

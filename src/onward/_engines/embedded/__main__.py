@@ -13,8 +13,8 @@ import msgspec
 from onward._engines.channel import Channel
 from onward._engines.embedded.options import parse_dtype, parse_options
 from onward._engines.embedded.spare import leave_spare
-from onward._records.engine_messages import LOST_PEER_EXIT, Launch, Ready, Refused
-from onward._records.errors import OnwardError
+from onward._protocol.engine_messages import LOST_PEER_EXIT, Launch, Ready, Refused
+from onward._protocol.errors import OnwardError
 
 _REFUSAL_GRACE_S = 10.0  # rank 0 gives the reason; a rank that ended before it had would look like a crash
 _LOST_PEER = re.compile(r"Connection (closed|reset) by peer")  # gloo has no exception type for it

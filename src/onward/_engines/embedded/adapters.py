@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from onward._engines.embedded.linear import Lora, LowRank
 from onward._engines.model_files import adapter_folder
-from onward._records.errors import OnwardError
+from onward._protocol.errors import OnwardError
 
 _PREFIX = "base_model.model."
 _LORA_KEY = re.compile(rf"{re.escape(_PREFIX)}(.+)\.lora_[AB]\.weight")

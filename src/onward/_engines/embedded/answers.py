@@ -12,8 +12,8 @@ from onward._engines.embedded.grammar import Grammar
 from onward._engines.embedded.sampling import is_random, penalise
 from onward._engines.embedded.sequence import Sequence
 from onward._engines.embedded.transcript import Transcript
-from onward._records.requests import Request
-from onward._records.results import Choice, Score
+from onward._protocol.requests import Request
+from onward._protocol.results import Choice, Score
 
 
 @dataclass(frozen=True)

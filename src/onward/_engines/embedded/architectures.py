@@ -7,7 +7,7 @@ transformers, and everything else takes the plain path.
 
 from typing import Any
 
-from onward._records.errors import OnwardError
+from onward._protocol.errors import OnwardError
 
 Config = dict[str, Any]
 

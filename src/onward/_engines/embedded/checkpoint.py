@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from onward._engines.model_files import MODEL, inspect_model, local_folder
-from onward._records.errors import OnwardError
+from onward._protocol.errors import OnwardError
 
 _HTTP_CLIENTS = ("httpx", "httpx2", "httpcore", "requests", "urllib3", "huggingface_hub")
 

@@ -11,10 +11,10 @@ from onward._engines.embedded.ratings import Ratings
 from onward._engines.embedded.reading import read
 from onward._engines.embedded.rows import Row, RowBuilder
 from onward._engines.embedded.sequence import Backend, Sequence
-from onward._records.engine_messages import Done, FromEngine, Stepped, Submit, ToEngine
-from onward._records.errors import OnwardError
-from onward._records.requests import Request
-from onward._records.results import NOT_FINITE, ErrorCode, Outcome, RowError
+from onward._protocol.engine_messages import Done, FromEngine, Stepped, Submit, ToEngine
+from onward._protocol.errors import OnwardError
+from onward._protocol.requests import Request
+from onward._protocol.results import NOT_FINITE, ErrorCode, Outcome, RowError
 
 _IDLE_WAIT_S = 60.0  # any message ends the wait, so this only bounds it
 _ADMIT_S = 0.5  # how long tokenising and image processing may hold up a step

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from onward._engines.embedded.steering import Constraint
-from onward._records.results import ErrorCode, RowError
+from onward._protocol.results import ErrorCode, RowError
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from onward._records.errors import OnwardError
+from onward._protocol.errors import OnwardError
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _CPU_CACHE_SHARE = 0.3  # of free memory: the host has other work, and activations need room too

@@ -11,8 +11,8 @@ import PIL.Image
 from torch import Tensor
 
 from onward._engines.embedded.sequence import Pictures, Tile
-from onward._records.requests import Message, Request
-from onward._records.results import ErrorCode, RowError
+from onward._protocol.requests import Message, Request
+from onward._protocol.results import ErrorCode, RowError
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from onward._engines.embedded.sequence import Sequence
 from onward._engines.embedded.steering import Steering, steering_of
 from onward._engines.embedded.transcript import Transcript, Vocabulary
 from onward._engines.thinking import opens_thinking, with_thinking_apart
-from onward._records.requests import Request
-from onward._records.results import ErrorCode, Outcome, RowError
+from onward._protocol.requests import Request
+from onward._protocol.results import ErrorCode, Outcome, RowError
 
 _LEAD_IN_TOKENS = 4  # enough to hold one whole character
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onward._records.requests import Sampling
+from onward._protocol.requests import Sampling
 
 _GROUP_TOKENS = 256  # near the square root of a vocabulary, which makes for the fewest random numbers
 _LIKELY_TOKENS = 512  # most nuclei fit in so many, which saves sorting the whole vocabulary

@@ -15,7 +15,7 @@ from typing import NoReturn
 
 import msgspec
 
-from onward._records.engine_messages import SPARE_VARIABLE, Fork, Launch
+from onward._protocol.engine_messages import SPARE_VARIABLE, Fork, Launch
 
 _MESSAGE_BYTES = 1 << 20
 _PR_SET_PDEATHSIG = 1

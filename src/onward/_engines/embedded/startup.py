@@ -30,8 +30,8 @@ from onward._engines.embedded.rows import RowBuilder
 from onward._engines.embedded.runner import Runner, adaptable_layers
 from onward._engines.embedded.sequence import Backend
 from onward._engines.embedded.transcript import Vocabulary
-from onward._records.engine_messages import FromEngine, Launch
-from onward._records.errors import OnwardError
+from onward._protocol.engine_messages import FromEngine, Launch
+from onward._protocol.errors import OnwardError
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ import torch
 from msgspec import Meta, Struct
 from torch import Tensor
 
-from onward._records.requests import TokenId
-from onward._records.results import ErrorCode, RowError
+from onward._protocol.requests import TokenId
+from onward._protocol.results import ErrorCode, RowError
 
 _BARRED = -1e4  # finite, so that a row that bars every token is not taken for a corrupt model
 

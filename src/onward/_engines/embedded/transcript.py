@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from onward._records.requests import Sampling
+from onward._protocol.requests import Sampling
 
 _WINDOW_MARGIN_TOKENS = 4  # a window may open in the middle of a character
 

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from onward._engines.http.dialect import Body
-from onward._records.requests import Image, Message, Request, Sampling
+from onward._protocol.requests import Image, Message, Request, Sampling
 
 _NEUTRAL = asdict(Sampling())
 _SPELT_OUT = ("max_tokens", "temperature", "top_p", "top_k", "json_schema")

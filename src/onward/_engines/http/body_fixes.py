@@ -6,7 +6,7 @@ from collections.abc import Collection
 from onward._engines.http.dialect import Body
 from onward._engines.http.refusals import Complaint
 from onward._engines.interface import Notices
-from onward._records.requests import THINKING_OFF, Request
+from onward._protocol.requests import THINKING_OFF, Request
 
 _OTHER_NAMES = {"max_tokens": "max_completion_tokens", "seed": "random_seed"}  # OpenAI's, and Mistral's
 _UNLESS_CHOSEN = ("top_p", "temperature", "seed", "random_seed")

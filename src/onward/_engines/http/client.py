@@ -21,11 +21,11 @@ from onward._engines.http.transport import CONNECT_LIMIT_S, LOOPBACK_HOSTS
 from onward._engines.http.vitals import ranks_by_title, read_listing
 from onward._engines.interface import EngineDownError, Meter, Notices, Progress
 from onward._engines.samples import joined, some_samples, together
-from onward._records.engine_messages import Ready
-from onward._records.errors import NoChatTemplateError
-from onward._records.requests import Request, Sampling
-from onward._records.results import ErrorCode, Outcome, RowError
-from onward._records.settings import Settings
+from onward._protocol.engine_messages import Ready
+from onward._protocol.errors import NoChatTemplateError
+from onward._protocol.requests import Request, Sampling
+from onward._protocol.results import ErrorCode, Outcome, RowError
+from onward._protocol.settings import Settings
 
 _FIRST_CONTACT_S = 5.0  # a URL that is wrong should be reported at once
 _OUTAGE_S = 30.0  # for each of the tries that a URL gets to come back

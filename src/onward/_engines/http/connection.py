@@ -21,8 +21,8 @@ from onward._engines.http.throttle import Throttle, wait_before_retry_s
 from onward._engines.http.transport import BrokenError, Response, UnreachableError, read_all
 from onward._engines.http.web import WebTransport
 from onward._engines.interface import EngineDownError, Meter, Notices, Progress
-from onward._records.requests import Request
-from onward._records.results import Outcome
+from onward._protocol.requests import Request
+from onward._protocol.results import Outcome
 
 T = TypeVar("T")
 Reader = Callable[[Response], Awaitable[T]]

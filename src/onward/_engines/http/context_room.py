@@ -5,8 +5,8 @@ from msgspec.structs import replace
 from onward._engines.http.bodies import without
 from onward._engines.http.dialect import Dialect, Wire
 from onward._engines.http.refusals import TooLongError
-from onward._records.requests import Request, Sampling
-from onward._records.results import Outcome
+from onward._protocol.requests import Request, Sampling
+from onward._protocol.results import Outcome
 
 _CUTS = 3  # SGLang keeps a token or two of its context back
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from onward._engines.http.chunks import Chunk, parse_chunk
-from onward._records.requests import Request
-from onward._records.results import Outcome
+from onward._protocol.requests import Request
+from onward._protocol.results import Outcome
 
 Body = dict[str, Any]
 Parse = Callable[[bytes], Chunk]

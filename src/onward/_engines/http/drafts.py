@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from onward._engines.http.chunks import Delta, Logprobs, Part, Piece, Token, ToolCall, finite
 from onward._engines.http.refusals import RetryableError
 from onward._engines.http.stops import StopFinder
-from onward._records.requests import Request
-from onward._records.results import Choice, ErrorCode, RowError
+from onward._protocol.requests import Request
+from onward._protocol.results import Choice, ErrorCode, RowError
 
 _ABORTED = re.compile("abort|error|cancel|insufficient_system_resource")
 _FILTERED = re.compile("content_filter|safety|recitation|prohibited|blocklist|sensitive")

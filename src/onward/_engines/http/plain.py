@@ -7,9 +7,9 @@ from onward._engines.http.bodies import asked_for, generation_body, prompt_of
 from onward._engines.http.dialect import Listing, Owner, Rated, Rating, Wire
 from onward._engines.http.refusals import MissingTemplateError, RetryableError
 from onward._engines.http.scores import echo_body, read_echo, read_score
-from onward._records.errors import NoChatTemplateError
-from onward._records.requests import Request
-from onward._records.results import Outcome
+from onward._protocol.errors import NoChatTemplateError
+from onward._protocol.requests import Request
+from onward._protocol.results import Outcome
 
 _WENT_RAW = "The server has no chat template for this model, so prompts are sent as they are, as with --raw."
 

@@ -8,8 +8,8 @@ from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 from typing import Any
 
-from onward._records.errors import OnwardError
-from onward._records.results import ErrorCode, RowError
+from onward._protocol.errors import OnwardError
+from onward._protocol.results import ErrorCode, RowError
 
 _TOO_LONG = re.compile(
     r"maximum (context|model|allowed) length|context.length.exceeded|model('s)? context length"

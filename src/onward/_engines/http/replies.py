@@ -6,8 +6,8 @@ from onward._engines.http.chunks import Chunk, Usage
 from onward._engines.http.drafts import Draft
 from onward._engines.http.refusals import RetryableError
 from onward._engines.interface import Meter, Progress
-from onward._records.requests import Request
-from onward._records.results import Choice, ErrorCode, Outcome, RowError
+from onward._protocol.requests import Request
+from onward._protocol.results import Choice, ErrorCode, Outcome, RowError
 
 
 class Reply:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from onward._engines.http.chunks import Logprobs, finite, parse_chunk
 from onward._engines.http.dialect import Body, Dialect, Rated, Rating, Wire
-from onward._records.errors import OnwardError
-from onward._records.requests import Request
-from onward._records.results import Outcome, Score
+from onward._protocol.errors import OnwardError
+from onward._protocol.requests import Request
+from onward._protocol.results import Outcome, Score
 
 _NO_ECHO = (
     "This server does not return the log-probabilities of a prompt (`echo` with `logprobs`), "

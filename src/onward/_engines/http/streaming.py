@@ -5,7 +5,7 @@ GPU takes to make the token. So an answer comes whole where its progress can be 
 """
 
 from onward._engines.http.counters import Counters
-from onward._records.requests import Request
+from onward._protocol.requests import Request
 
 INTERVAL_TOKENS = 64  # between events, where a server can be told; an answer this short has little to show
 _QUICK_S = 0.25  # a watchdog's tick: it would not have seen the tokens of such an answer anyway

@@ -12,7 +12,7 @@ from onward._engines.http.counters import MetricNames
 from onward._engines.http.dialect import Dialect, Owner
 from onward._engines.http.plain import PlainDialect
 from onward._engines.interface import Command
-from onward._records.settings import Settings
+from onward._protocol.settings import Settings
 
 OWN_SERVER_CONCURRENCY = 256  # what vLLM batches on most GPUs
 _URL_CONCURRENCY = 32  # polite to a server that others share

@@ -15,7 +15,7 @@ from onward._engines.http.transport import (
     Response,
     UnreachableError,
 )
-from onward._records.errors import OnwardError
+from onward._protocol.errors import OnwardError
 
 _ERRORS = (aiohttp.ClientError, asyncio.TimeoutError, ConnectionError)
 

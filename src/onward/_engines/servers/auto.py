@@ -3,8 +3,8 @@
 from onward._engines.servers.catalog import GGUF_SERVERS, PYTHON_SERVERS
 from onward._engines.servers.gguf import is_gguf
 from onward._engines.servers.installs import find_package, find_python
-from onward._records.errors import OnwardError
-from onward._records.settings import Settings
+from onward._protocol.errors import OnwardError
+from onward._protocol.settings import Settings
 
 
 def choose_engine(settings: Settings, *, has_gpu: bool) -> tuple[str, str]:

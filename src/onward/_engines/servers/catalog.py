@@ -1,6 +1,7 @@
 """The servers by name, and the target that the HTTP client gets for each."""
 
 import secrets
+from collections.abc import Callable
 
 import msgspec
 from msgspec.structs import replace
@@ -10,9 +11,10 @@ from onward._engines.interface import Command
 from onward._engines.servers import llamacpp, lmdeploy, sglang, vllm
 from onward._engines.servers.dialect import ServerDialect
 from onward._engines.servers.recipe import HOST, Recipe
-from onward._records.interpreter import python_running
-from onward._records.requests import Sampling
-from onward._records.settings import Settings
+from onward._protocol.interpreter import python_running
+from onward._protocol.remedies import Remedy
+from onward._protocol.requests import Sampling
+from onward._protocol.settings import Settings
 
 # In the order that `auto` prefers.
 SERVERS = {spec.name: spec for spec in (vllm.SPEC, sglang.SPEC, lmdeploy.SPEC, llamacpp.SPEC)}
@@ -49,3 +51,8 @@ def server_target(settings: Settings) -> Target:
         reports_prefill=recipe.reports_prefill,
         prefills_slowly=recipe.is_cpu_build,
     )
+
+
+def flag_remedies(settings: Settings) -> Callable[[Remedy], str | None]:
+    """For a remedy that is a flag: the flag that one more use of it would give, or None if there is none."""
+    return recipe_for(settings).next_flag if settings.engine.name in SERVERS else lambda remedy: None

@@ -16,8 +16,8 @@ from onward._engines.servers.endings import common_length, tokenize_endings
 from onward._engines.servers.recipe import SERVED_NAME, TOOL_PARSER, Recipe, served_name
 from onward._engines.servers.release import CHAT_ROUTE, COMPLETIONS_ROUTE
 from onward._engines.thinking import CLOSE, with_thinking_apart
-from onward._records.requests import THINKING_OFF, Request
-from onward._records.results import Choice, ErrorCode, Outcome, RowError
+from onward._protocol.requests import THINKING_OFF, Request
+from onward._protocol.results import Choice, ErrorCode, Outcome, RowError
 
 # Body fields that change no answer, and those that change none at these values.
 _NO_EFFECT = frozenset({"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"})

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from onward._records.remedies import Remedy
+from onward._protocol.remedies import Remedy
 
 _DIRECTIONS = {Remedy.LOWER_MEMORY_SHARE: -1, Remedy.RAISE_MEMORY_SHARE: 1}
 

@@ -7,7 +7,7 @@ import struct
 from pathlib import Path
 from typing import Any
 
-from onward._records.errors import OnwardError
+from onward._protocol.errors import OnwardError
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING = 8

@@ -9,8 +9,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from onward._records.errors import OnwardError
-from onward._records.paths import expand_home
+from onward._protocol.errors import OnwardError
+from onward._protocol.paths import expand_home
 
 _ASK_LIMIT_S = 60.0  # the environment may be on a cold network file system
 _SURVEY = """

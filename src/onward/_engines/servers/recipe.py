@@ -20,10 +20,10 @@ from onward._engines.servers.flags import Flags, MemoryShare
 from onward._engines.servers.installs import KEY_VARIABLE, Package, find_package, find_python
 from onward._engines.servers.release import CHAT_ROUTE, Release, first_known
 from onward._engines.servers.traits import Traits, traits_of
-from onward._records.errors import OnwardError
-from onward._records.remedies import Remedy
-from onward._records.requests import Request
-from onward._records.settings import Settings
+from onward._protocol.errors import OnwardError
+from onward._protocol.remedies import Remedy
+from onward._protocol.requests import Request
+from onward._protocol.settings import Settings
 
 HOST = "127.0.0.1"
 SERVED_NAME = "model"  # a path or hub name may hold a colon or a comma, which servers read as syntax

@@ -12,8 +12,8 @@ import msgspec
 from onward._engines.model_files import ADAPTER, MODEL, highest_rank, local_folder, optional_json
 from onward._engines.servers import chat_templates, gguf
 from onward._engines.thinking import CLOSE, OPEN
-from onward._records.requests import Request
-from onward._records.settings import Task
+from onward._protocol.requests import Request
+from onward._protocol.settings import Task
 
 _GGUF_CONTROL_TOKEN = 3
 _SIGNS_OF_VISION = re.compile("vision|visual|image|img|vit_")

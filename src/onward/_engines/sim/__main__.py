@@ -9,10 +9,10 @@ import msgspec
 from onward._engines.channel import Channel
 from onward._engines.sim import answers, ranks
 from onward._engines.sim.script import Script, parse_script
-from onward._records.engine_messages import Abort, Done, Launch, Ready, Refused, Stepped, ToEngine
-from onward._records.errors import OnwardError
-from onward._records.requests import Request
-from onward._records.results import Outcome
+from onward._protocol.engine_messages import Abort, Done, Launch, Ready, Refused, Stepped, ToEngine
+from onward._protocol.errors import OnwardError
+from onward._protocol.requests import Request
+from onward._protocol.results import Outcome
 
 _CONCURRENCY = 256
 _IDLE_WAIT_S = 1.0

@@ -11,8 +11,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from onward._records.requests import Request, Sampling
-from onward._records.results import Choice, ErrorCode, Outcome, Score
+from onward._protocol.requests import Request, Sampling
+from onward._protocol.results import Choice, ErrorCode, Outcome, Score
 
 _VOCABULARY_TOKENS = 32_000
 _END = 0  # the token that ends an answer

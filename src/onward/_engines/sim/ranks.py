@@ -5,7 +5,7 @@ import socket
 import threading
 import time
 
-from onward._records.engine_messages import LOST_PEER_EXIT, Launch
+from onward._protocol.engine_messages import LOST_PEER_EXIT, Launch
 
 _STEP, _HANG = b".", b"h"
 _SOCKET_NAME = "ranks"  # relative, because a socket's whole path must fit in 108 bytes

@@ -4,7 +4,7 @@ import argparse
 from dataclasses import dataclass, field, fields
 from typing import NoReturn
 
-from onward._records.errors import OnwardError
+from onward._protocol.errors import OnwardError
 
 
 @dataclass(frozen=True)

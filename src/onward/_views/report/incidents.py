@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onward._diagnosis.causes import cause
-from onward._records.incidents import Incident
+from onward._protocol.incidents import Incident
 
 _SHOWN_AT_EACH_END = 50
 _READ_BYTES = 8000

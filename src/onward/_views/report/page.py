@@ -10,12 +10,12 @@ from typing import Any
 import jinja2
 from markupsafe import Markup, escape
 
-from onward._inputs.formats import short_name
+from onward._data.inputs.formats import short_name
+from onward._data.outputs.replacing import replacing
 from onward._job.job import read_outline, read_status
 from onward._journal.folder import JobFolder
-from onward._outputs.replacing import replacing
-from onward._records.errors import OnwardError, UsageError
-from onward._records.version import VERSION
+from onward._protocol.errors import OnwardError, UsageError
+from onward._protocol.version import VERSION
 from onward._views import summary, words
 from onward._views.report import charts
 from onward._views.report.incidents import read_cases

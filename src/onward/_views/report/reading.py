@@ -3,7 +3,7 @@
 from onward._journal import entries
 from onward._journal.backward import read_backward
 from onward._journal.history import Outline
-from onward._records.results import FinishedRow
+from onward._protocol.results import FinishedRow
 from onward._views.report.rows import RowDigest
 from onward._views.report.timeline import RunSpan, Timeline
 

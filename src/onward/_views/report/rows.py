@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
-from onward._records.repetition import is_looping
-from onward._records.results import FinishedRow, Outcome
-from onward._records.status import Status
+from onward._protocol.repetition import is_looping
+from onward._protocol.results import FinishedRow, Outcome
+from onward._protocol.status import Status
 
 OK, CUT_OFF, LOOPING = "ok", "cut off", "looping"
 

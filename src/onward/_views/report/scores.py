@@ -5,8 +5,8 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from onward._inputs.formats import short_name
-from onward._records.errors import OnwardError
+from onward._data.inputs.formats import short_name
+from onward._protocol.errors import OnwardError
 
 
 class DatasetScore(Struct, frozen=True):

@@ -8,8 +8,8 @@ from enum import Enum
 from itertools import accumulate
 
 from onward._journal.entries import Shifted, Tallied
-from onward._records.incidents import Incident, Kind
-from onward._records.status import ReplicaState
+from onward._protocol.incidents import Incident, Kind
+from onward._protocol.status import ReplicaState
 
 SLOTS = 600
 _SHORTEST_STALL_S = 1.0  # before a crash; any engine is silent for less than this now and then

@@ -3,10 +3,10 @@
 import sys
 from typing import Any
 
-from onward._records.requests import Sampling
-from onward._records.results import Choice, ErrorCode, Outcome
-from onward.compat._private.caller import Caller
-from onward.compat._private.requests import REST_OF_CONTEXT, SEED_RANGE, sampling_of, schema_of
+from onward._frontends.scripts.caller import Caller
+from onward._frontends.scripts.requests import REST_OF_CONTEXT, SEED_RANGE, sampling_of, schema_of
+from onward._protocol.requests import Sampling
+from onward._protocol.results import Choice, ErrorCode, Outcome
 from onward.compat.lmdeploy.messages import GenerationConfig, Response
 
 _MAX_STOP_TOKENS = 5  # LMDeploy's limit on the tokens that one stop word stands for

@@ -9,13 +9,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from onward._records.requests import Request, Sampling
-from onward._records.results import Outcome, RowError
-from onward.compat._private.caller import Caller
-from onward.compat._private.requests import adapter_of, one_each, token_ids_of
+from onward._frontends.scripts.caller import Caller
+from onward._frontends.scripts.requests import adapter_of, one_each, token_ids_of
+from onward._protocol.requests import Request, Sampling
+from onward._protocol.results import Outcome, RowError
 from onward.compat.lmdeploy import _prompts
+from onward.compat.lmdeploy._engine_args import EngineConfig, engine_args_of
 from onward.compat.lmdeploy._generation import Generation
-from onward.compat.lmdeploy._wishes import EngineConfig, wishes_of
 from onward.compat.lmdeploy.messages import GenerationConfig, Response, TurbomindEngineConfig, VisionConfig
 from onward.compat.lmdeploy.model import ChatTemplateConfig
 
@@ -60,8 +60,8 @@ class Pipeline:
         _refuse(unsupported)
         self.backend_config = backend_config or TurbomindEngineConfig()
         self._template = template = chat_template_config or ChatTemplateConfig("hf")
-        wishes = wishes_of(os.fspath(model_path), self.backend_config, vision_config, trust_remote_code)
-        self._caller = Caller(wishes)
+        asked = engine_args_of(os.fspath(model_path), self.backend_config, vision_config, trust_remote_code)
+        self._caller = Caller(asked)
         self._generation = Generation(self._caller, template.stop_words or [])
         weakref.finalize(self, self._caller.release).atexit = False  # `del pipe` frees the GPUs
         if template.model_name not in ("hf", "base") and not _prompts.is_spelt_out(template):

@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from onward._records.requests import Message, Request, Sampling
-from onward.compat._private.images import is_picture
-from onward.compat._private.requests import conversation_of
+from onward._frontends.scripts.images import is_picture
+from onward._frontends.scripts.requests import conversation_of
+from onward._protocol.requests import Message, Request, Sampling
 from onward.compat.lmdeploy.model import ChatTemplateConfig
 from onward.compat.lmdeploy.vl.constants import IMAGE_TOKEN
 

@@ -5,10 +5,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from onward._records.requests import Request, Sampling
-from onward.compat._private.images import image_of
-from onward.compat._private.requests import REST_OF_CONTEXT, SEED_RANGE, sampling_of, schema_of, token_ids_of
-from onward.compat._private.tokenizers import Tokenizers
+from onward._frontends.scripts.images import image_of
+from onward._frontends.scripts.requests import (
+    REST_OF_CONTEXT,
+    SEED_RANGE,
+    sampling_of,
+    schema_of,
+    token_ids_of,
+)
+from onward._frontends.scripts.tokenizers import Tokenizers
+from onward._protocol.requests import Request, Sampling
 from onward.compat.vllm.sampling_params import SamplingParams, StructuredOutputsParams
 
 _SAME_NAME = (

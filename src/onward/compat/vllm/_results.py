@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from functools import partial
 
-from onward._records.requests import Request
-from onward._records.results import Choice, Outcome
-from onward.compat._private.caller import Caller
-from onward.compat._private.tokenizers import Tokenizers
+from onward._frontends.scripts.caller import Caller
+from onward._frontends.scripts.tokenizers import Tokenizers
+from onward._protocol.requests import Request
+from onward._protocol.results import Choice, Outcome
 from onward.compat.vllm._requests import constraint_of
 from onward.compat.vllm.logprobs import Logprob
 from onward.compat.vllm.lora.request import LoRARequest

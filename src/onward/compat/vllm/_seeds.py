@@ -6,7 +6,7 @@ from collections import Counter
 import msgspec
 from msgspec.structs import replace
 
-from onward._records.requests import Request
+from onward._protocol.requests import Request
 
 _SEED_BYTES = 4  # some servers take no more
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from onward._engines.embedded.blocks import BLOCK_TOKENS
 from onward._engines.embedded.hardware import cpu_features
-from onward._records.paths import expand_home
+from onward._protocol.paths import expand_home
 
 _SOURCES = Path(__file__).parent
 _FLAGS = ("-std=c++17", "-O3", "-march=native", "-fno-trapping-math", "-fno-math-errno", "-fopenmp")

@@ -9,8 +9,8 @@ from onward._engines.servers.llamacpp.chunks import parse_own_chunk
 from onward._engines.servers.llamacpp.recipe import LlamacppRecipe
 from onward._engines.servers.llamacpp.release import COMPLETION_ROUTE, SAMPLER_FIELDS
 from onward._engines.servers.release import CHAT_ROUTE
-from onward._records.requests import Request
-from onward._records.results import Choice, ErrorCode, Outcome, RowError
+from onward._protocol.requests import Request
+from onward._protocol.results import Choice, ErrorCode, Outcome, RowError
 
 _SEEDS = 2**32 - 1  # and this one means "random"
 _VARIABLES = "chat_template_kwargs"

@@ -12,8 +12,8 @@ from onward._engines.servers.flags import Flags
 from onward._engines.servers.installs import find_program
 from onward._engines.servers.llamacpp.release import LlamacppRelease, read_release
 from onward._engines.servers.recipe import HOST, SERVED_NAME, Recipe, Site
-from onward._records.errors import OnwardError
-from onward._records.requests import Request
+from onward._protocol.errors import OnwardError
+from onward._protocol.requests import Request
 
 _SLOTS = 8  # rows that it works on at once; each has its own cache when --max-model-len is given
 _MOST_SLOTS = 256  # its own limit

@@ -10,8 +10,8 @@ from onward._engines.http.scores import rate
 from onward._engines.servers.dialect import ServerDialect, field_of
 from onward._engines.servers.lmdeploy.recipe import LOGPROBS_MODE, LmdeployRecipe, has_biases
 from onward._engines.servers.release import CHAT_ROUTE
-from onward._records.requests import Request
-from onward._records.results import Choice, Outcome
+from onward._protocol.requests import Request
+from onward._protocol.results import Choice, Outcome
 
 
 class LmdeployDialect(ServerDialect):

@@ -10,9 +10,9 @@ from onward._engines.model_files import MODEL, local_folder
 from onward._engines.servers.flags import Flags, MemoryShare
 from onward._engines.servers.lmdeploy.release import LmdeployRelease, has_template_for, read_release
 from onward._engines.servers.recipe import HOST, REASONING_PARSER, SERVED_NAME, TOOL_PARSER, Recipe, Site
-from onward._records.errors import OnwardError
-from onward._records.remedies import Remedy
-from onward._records.requests import Request
+from onward._protocol.errors import OnwardError
+from onward._protocol.remedies import Remedy
+from onward._protocol.requests import Request
 
 LOGPROBS_MODE = "--logprobs-mode"
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from onward._engines.servers.installs import Package, output_of
 from onward._engines.servers.release import CHAT_ROUTE, Release, fields_of, flags_in, parsers_in
-from onward._records.errors import OnwardError
+from onward._protocol.errors import OnwardError
 
 _MATCH_TEMPLATE = """
 import sys

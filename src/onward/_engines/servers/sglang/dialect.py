@@ -8,8 +8,8 @@ from onward._engines.http.scores import rate
 from onward._engines.servers.dialect import ServerDialect, field_of
 from onward._engines.servers.recipe import SERVED_NAME, served_name
 from onward._engines.servers.release import COMPLETIONS_ROUTE
-from onward._records.requests import Request
-from onward._records.results import Outcome
+from onward._protocol.requests import Request
+from onward._protocol.results import Outcome
 
 
 class SglangDialect(ServerDialect):

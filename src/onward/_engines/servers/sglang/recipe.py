@@ -16,8 +16,8 @@ from onward._engines.servers.recipe import (
     Site,
 )
 from onward._engines.servers.sglang.release import DETERMINISTIC, SglangRelease, read_release
-from onward._records.remedies import Remedy
-from onward._records.requests import Request
+from onward._protocol.remedies import Remedy
+from onward._protocol.requests import Request
 
 _NO_GRAPHS = ["--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"]
 

@@ -15,9 +15,9 @@ from onward._engines.servers.release import CHAT_ROUTE, COMPLETIONS_ROUTE
 from onward._engines.servers.vllm.recipe import IMAGE_LIMIT, VllmRecipe
 from onward._engines.servers.vllm.release import LOAD_ADAPTER_ROUTE
 from onward._engines.servers.vllm.scores import Scorer
-from onward._records.errors import OnwardError
-from onward._records.requests import Request
-from onward._records.results import ErrorCode, Outcome, RowError
+from onward._protocol.errors import OnwardError
+from onward._protocol.requests import Request
+from onward._protocol.results import ErrorCode, Outcome, RowError
 
 _IDS, _IDS_FOR_TEXT = "return_token_ids", "return_tokens_as_token_ids"
 _RULES = ("json", "regex", "choice", "grammar")  # guided_json and so on, and later in `structured_outputs`

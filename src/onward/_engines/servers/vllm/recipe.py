@@ -19,8 +19,8 @@ from onward._engines.servers.recipe import (
 )
 from onward._engines.servers.traits import adapter_rank
 from onward._engines.servers.vllm.release import LOAD_ADAPTER_ROUTE, VllmRelease, read_release
-from onward._records.remedies import Remedy
-from onward._records.requests import Request
+from onward._protocol.remedies import Remedy
+from onward._protocol.requests import Request
 
 IMAGE_LIMIT = "--limit-mm-per-prompt"
 

@@ -7,7 +7,7 @@ import os
 import PIL.Image
 import PIL.ImageFile
 
-from onward.compat._private.images import open_picture
+from onward._frontends.scripts.images import open_picture
 
 __all__ = ["encode_image_base64", "load_image"]
 

@@ -11,14 +11,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from onward._engines.model_files import MODEL, local_folder
-from onward._records.requests import Request, Sampling
-from onward._records.results import ErrorCode, Failure, RowError
-from onward.compat._private.caller import Caller
-from onward.compat._private.requests import adapter_of, conversation_of, one_each
+from onward._frontends.scripts.caller import Caller
+from onward._frontends.scripts.requests import adapter_of, conversation_of, one_each
+from onward._frontends.scripts.vllm_args import engine_args_of
+from onward._protocol.requests import Request, Sampling
+from onward._protocol.results import ErrorCode, Failure, RowError
 from onward.compat.vllm import _requests
 from onward.compat.vllm._results import Call
 from onward.compat.vllm._seeds import Seeds
-from onward.compat.vllm._wishes import wishes_of
 from onward.compat.vllm.lora.request import LoRARequest
 from onward.compat.vllm.outputs import RequestOutput
 from onward.compat.vllm.sampling_params import SamplingParams
@@ -49,7 +49,9 @@ class LLM:
         override_generation_config: dict[str, Any] | None = None,
         **engine_args: Any,
     ) -> None:
-        self._caller = Caller(wishes_of(os.fspath(model), engine_args | {"tokenizer": tokenizer}), tokenizer)
+        self._caller = Caller(
+            engine_args_of(os.fspath(model), engine_args | {"tokenizer": tokenizer}), tokenizer
+        )
         self._model = self._caller.model
         self._defaults_folder = self._model if generation_config == "auto" else generation_config
         self._overrides = override_generation_config or {}

@@ -1,0 +1,1 @@
+"""Each turns somebody's work into requests for a job."""

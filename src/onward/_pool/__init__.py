@@ -1,0 +1,1 @@
+"""The engines of one model: requests go in, and outcomes come out."""

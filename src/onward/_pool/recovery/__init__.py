@@ -1,0 +1,1 @@
+"""What to do about a fault. Nothing here has a clock, or does any I/O."""

@@ -1,0 +1,1 @@
+"""Every check before a start."""

@@ -1,0 +1,71 @@
+"""All that passes between a supervisor and an engine of Onward's own (embedded or simulated)."""
+
+from msgspec import Struct
+
+from onward._protocol.requests import Request
+from onward._protocol.results import Outcome
+
+LOST_PEER_EXIT = 70  # a rank ends with this when another has gone first, and so is not the one to name
+SPARE_VARIABLE = "ONWARD_SPARE_FD"  # a socket for the spare process that an engine is invited to leave
+
+
+class Launch(Struct, frozen=True, kw_only=True):
+    """The one argument of each rank's process, as JSON. The supervisor starts every rank itself."""
+
+    model: str
+    adapter: str | None = None  # the job's; check it before `Ready`. Requests still name theirs.
+    dtype: str = "auto"
+    max_model_len: int | None = None
+    args: tuple[str, ...] = ()  # from --engine-arg
+    splits_reasoning: bool = False
+    rank: int = 0
+    ranks: int = 1
+    neighbours: int = 0  # other replicas that share this host's memory
+    scratch: str  # an empty folder that the ranks share, for their rendezvous
+    channel_fd: int | None = None  # rank 0's socket to the supervisor
+
+
+class Fork(Struct, frozen=True):
+    """Asks a spare for a new rank. The log and any channel come with it, and the answer is the pid."""
+
+    launch: str  # as JSON
+    variables: dict[str, str]
+
+
+class Submit(Struct, frozen=True, tag=True):
+    ticket: int
+    request: Request
+
+
+class Abort(Struct, frozen=True, tag=True):
+    """No `Done` need follow. The ticket may be unknown by now."""
+
+    ticket: int
+
+
+class Ready(Struct, frozen=True, tag=True):
+    description: str  # "cpu, bfloat16"
+    concurrency: int  # the rows in flight that it would like
+    queues: bool = False  # it takes more than it can run, and `concurrency` is only a first guess at how many
+
+
+class Refused(Struct, frozen=True, tag=True):
+    """Sent in place of `Ready` when a restart would not help. The message says what to change."""
+
+    message: str
+
+
+class Stepped(Struct, frozen=True, tag=True):
+    """Sent after every step of real work. The watchdog takes a lack of these for a hang."""
+
+    tickets: list[int]  # those that advanced, by prefill or by a token
+    generated: int
+
+
+class Done(Struct, frozen=True, tag=True):
+    ticket: int
+    outcome: Outcome
+
+
+ToEngine = Submit | Abort
+FromEngine = Ready | Refused | Stepped | Done

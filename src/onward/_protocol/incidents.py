@@ -1,0 +1,92 @@
+"""What went wrong with an engine, and what was learned from it.
+
+`Incident` and `Lessons` are stored in job folders: add fields with defaults, and rename nothing.
+"""
+
+from enum import Enum
+
+from msgspec import Struct
+
+from onward._protocol.remedies import Remedy
+from onward._protocol.results import ErrorCode
+
+
+class Kind(str, Enum):
+    CRASH = "crash"
+    STALL = "stall"
+    CORRUPT = "corrupt"
+
+
+class Verdict(str, Enum):
+    ROW = "row"
+    LOAD = "load"
+    DEVICE = "device"
+    ENVIRONMENT = "environment"
+    UNKNOWN = "unknown"
+
+
+class Fault(Struct, frozen=True, kw_only=True, tag=True):
+    """What a supervisor saw. The coordinator makes an incident of it."""
+
+    kind: Kind
+    summary: str
+    cause: str = "unknown"  # an id from the table of causes
+    rank: int | None = None
+    silent_s: float = 0.0
+    rows: tuple[int, ...] = ()  # taken off the engine unfinished, the likeliest culprit first
+    exit_code: int | None = None  # negative for a signal
+    engine_lives: bool = False  # only `rows` were stuck, and the engine goes on
+    stuck_again: bool = False  # only `rows` were stuck, but the engine is replaced, as it is the second time
+    evidence: dict[str, str] = {}  # file name to text, without secrets
+
+
+class Incident(Struct, frozen=True, kw_only=True):
+    """Recorded when it happens, and again when the verdict is in."""
+
+    number: int
+    at: float
+    kind: Kind
+    replica: str
+    rank: int | None
+    cause: str
+    summary: str
+    verdict: Verdict = Verdict.UNKNOWN
+    rows: tuple[int, ...] = ()  # those convicted
+    remedy: str | None = None
+    advice: str | None = None
+    silent_s: float
+    evidence: str  # a folder, relative to the job's
+
+
+class Trial(Struct, kw_only=True):
+    """Suspect rows that are to run together, with nothing else on the engine."""
+
+    rows: list[int]  # those that have not passed yet
+    size: int
+    incidents: list[int]  # every failure that led here, the latest last
+    strikes: int = 0  # failures of a row on its own
+    stalls: int = 0  # at this same point; each doubles the deadline
+    parent_load: int = 0  # the size of the trial that this was split from, until a part of it fails
+    probed: bool = False  # the fault was corruption, so a row passes only with a good probe after it
+
+
+class Conviction(Struct, frozen=True):
+    row: int
+    code: ErrorCode
+    incidents: list[int]
+
+
+class Applied(Struct, frozen=True):
+    remedy: Remedy
+    cause: str
+    incident: int
+
+
+class Lessons(Struct, kw_only=True):
+    """All that a resume must know so as not to repeat the same crashes."""
+
+    trials: list[Trial] = []
+    accused: list[Conviction] = []  # guilty, unless it turns out that no row can pass
+    unexplained: int = 0  # failures that did not recur
+    load_limit: int | None = None  # rows in flight, lowered after an experiment
+    remedies: list[Applied] = []  # those in force

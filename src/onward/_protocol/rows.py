@@ -1,0 +1,24 @@
+"""An input row on its way to an engine, and the rule for recognising it on a resume."""
+
+from msgspec import Struct
+
+from onward._protocol.requests import Request
+from onward._protocol.results import Outcome
+
+# A fingerprint has 64 bits. The high ones hash the request; the low ones hash the sizes of its
+# image files, and are 0 if it has none or one is missing.
+IMAGE_BITS = 16
+IMAGE_MASK = (1 << IMAGE_BITS) - 1
+
+
+class InputRow(Struct, frozen=True, gc=False):
+    row: int
+    fingerprint: int
+    fields: bytes  # one line of strict JSON, always an object
+    where: str  # for messages: "rows.jsonl line 12"
+    work: Request | Outcome  # an outcome if the row is too bad to send
+
+
+def same_request(recorded: int, current: int) -> bool:
+    """An image that has gone missing, say with its mount, is no reason to discard its answer."""
+    return recorded == current or recorded & ~IMAGE_MASK == current

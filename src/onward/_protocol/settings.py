@@ -1,0 +1,70 @@
+"""A job's settings. These are stored in job folders: add fields with defaults, and rename nothing."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from onward._protocol.remedies import Remedy
+from onward._protocol.requests import Sampling
+
+SIMULATED = "none (the sim engine)"  # as `Task.weights`
+
+
+class Task(Struct, frozen=True, kw_only=True):
+    """All that decides what an answer means. A job refuses to resume under a different task."""
+
+    model: str
+    weights: str | None = None  # a digest of the model's files, where Onward can see them
+    adapter: str | None = None
+    adapter_weights: str | None = None
+    dtype: str = "auto"
+    prompt: str | None = None  # a Jinja template, as is `system`
+    system: str | None = None
+    image_field: str | None = None
+    raw: bool = False
+    sampling: Sampling = Sampling()  # `seed` is the job's, from which each row's is derived
+    seeded: bool = True
+    extra: dict[str, Any] | None = None  # other fields for each request's body
+    tools: list[dict[str, Any]] | None = None
+    logprobs: int | None = None  # how many of the likeliest tokens to give beside each one taken
+    no_thinking: bool = False
+    splits_reasoning: bool = False  # from the answer; a job goes on as it began
+
+
+class EngineSettings(Struct, frozen=True, kw_only=True):
+    """How the work gets done. Any of it may change between the runs of one job."""
+
+    name: str  # torch, sim, a server's name, command or a URL
+    python: str | None = None  # the engine's own environment
+    command: str | None = None
+    args: tuple[str, ...] = ()
+    tp: int = 1
+    replicas: int | None = None  # None is as many as there is room for
+    more_urls: tuple[str, ...] = ()  # each a replica, beside `name`
+    ray: str | None = None  # the cluster's address
+    concurrency: int | None = None  # None lets the engine choose
+    max_model_len: int | None = None
+    stall_timeout_s: float | None = None  # None is learned
+    start_timeout_s: float | None = None  # how long a starting engine may show no sign of life
+    probes: bool = True
+    adapters: tuple[str, ...] = ()  # those that rows name, for a server that must load them as it starts
+    features: tuple[str, ...] = ()  # what rows need that a server offers only with a launch flag
+    has_builtin_template: bool = False  # the engine knows a chat template for a model that brings none
+    chosen: tuple[str, ...] = ()  # the fields of `Task.sampling` that the user set, which no server may drop
+    remedies: tuple[Remedy, ...] = ()  # those in force, in order; one that goes in steps may repeat
+    gpus: tuple[str, ...] | None = None  # for CUDA_VISIBLE_DEVICES or its like; None leaves it as it is
+    cores: tuple[int, ...] | None = None  # those that it may run on; None is all
+    neighbours: int = 0  # other replicas that share this host's memory
+
+    @property
+    def is_url(self) -> bool:
+        return self.name.startswith(("http://", "https://"))
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    task: Task
+    engine: EngineSettings
+    inputs: tuple[str, ...] = ()  # absolute paths; empty for rows given in Python
+    output: str | None = None
+    response_field: str | None = None
+    limit: int | None = None

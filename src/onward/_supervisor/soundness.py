@@ -1,0 +1,72 @@
+"""Is an engine that answers still answering properly?"""
+
+import re
+
+from onward._protocol.results import NOT_FINITE, Choice, Outcome
+
+# bfloat16 logits move by 0.125 or 0.25 a step with the batch around them; real corruption moves them by nats.
+_LOGPROB_TOLERANCE = 0.75
+_SURE_LOGPROB = -0.15  # the runner-up is then 1.8 nats behind, which rounding cannot make up
+_FLOOD = re.compile(r"(.{1,16}?)\1{7,}\Z", re.DOTALL)
+_FLOOD_TAIL_CHARS = 128
+_PROBE_FLOOD = re.compile(r"(.+?)\1{3,}", re.DOTALL)  # a probe's answer is only a few tokens
+
+_PROBE_SHARE = 0.005  # of the engine's time, at most, unless that would leave a minute unchecked
+_SHORTEST_INTERVAL_S = 5.0
+_LONGEST_INTERVAL_S = 60.0
+
+
+def probe_interval_s(probe_cost_s: float) -> float:
+    return min(_LONGEST_INTERVAL_S, max(_SHORTEST_INTERVAL_S, probe_cost_s / _PROBE_SHARE))
+
+
+def looks_corrupt(outcome: Outcome) -> bool:
+    """A reason to probe at once, and never proof: a healthy model can repeat itself too."""
+    if outcome.error:
+        return outcome.error.message.startswith(NOT_FINITE)
+    return any(score.logprob is None for score in outcome.scores) or any(map(_floods, outcome.choices))
+
+
+def _floods(choice: Choice) -> bool:
+    if choice.finish_reason != "length":
+        return False
+    tail = (choice.text or choice.reasoning or "")[-_FLOOD_TAIL_CHARS:]
+    return len(set(tail)) <= 1 or _FLOOD.search(tail) is not None
+
+
+def shows_nan(probe: Outcome) -> bool:
+    if probe.error:
+        return probe.error.message.startswith(NOT_FINITE)
+    # Token 0, which argmax picks from a row of NaN, is "!" in most byte-level vocabularies.
+    return None in (probe.choices[0].logprobs or ()) or probe.choices[0].text.startswith("!!!!")
+
+
+def flaw_in_probe(now: Outcome, healthy: Choice | None, *, text_is_stable: bool) -> str | None:
+    """Compare a probe's answer with the first healthy one, if there is one yet. None means sound."""
+    if now.error:
+        return now.error.message
+    choice = now.choices[0]
+    if choice.logprobs and None in choice.logprobs:
+        return NOT_FINITE
+    if healthy is None:
+        return f"it answers {choice.text!r}" if shows_nan(now) else None
+    if drift := _drift(choice, healthy):
+        return f"its first token's log-probability has moved by {drift:.1f}"
+    newly_flooded = _is_one_token(choice.text) and not _is_one_token(healthy.text)
+    was_sure = bool(healthy.logprobs and (healthy.logprobs[0] or 0.0) > _SURE_LOGPROB)
+    unrelated = (text_is_stable or was_sure) and choice.text[:1] != healthy.text[:1]
+    if newly_flooded or unrelated:
+        return f"it answers {choice.text!r} where it used to answer {healthy.text!r}"
+    return None
+
+
+def _drift(now: Choice, healthy: Choice) -> float:
+    """Only the first token is comparable: a near tie may flip it, but its log-probability barely moves."""
+    new, old = (choice.logprobs[0] if choice.logprobs else None for choice in (now, healthy))
+    if new is None or old is None or abs(new - old) <= _LOGPROB_TOLERANCE:
+        return 0.0
+    return abs(new - old)
+
+
+def _is_one_token(text: str) -> bool:
+    return not text or _PROBE_FLOOD.fullmatch(text) is not None

@@ -1,0 +1,80 @@
+"""The supervisor's end of the spare process that an engine may leave, to be restarted from."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import msgspec
+import psutil
+
+from onward._engines.interface import Command
+from onward._protocol.engine_messages import Fork
+from onward._supervisor.environment import STACKS_VARIABLE
+
+_FORK_WAIT_S = 2.0  # it takes milliseconds
+_END_WAIT_S = 1.0
+_PID_BYTES = 32
+
+
+@dataclass
+class Forked:
+    """A child by adoption, with as much of `Popen` as a process tree uses."""
+
+    pid: int
+    returncode: int | None = None
+
+    def poll(self) -> int | None:
+        if self.returncode is None and (ended := os.waitpid(self.pid, os.WNOHANG))[0]:
+            self.returncode = os.waitstatus_to_exitcode(ended[1])
+        return self.returncode
+
+
+class Spare:
+    """It outlives each engine. Whenever it cannot help, the engine simply starts cold and leaves another."""
+
+    def __init__(self) -> None:
+        self._line: socket.socket | None = None
+        self._process: psutil.Process | None = None
+        self._variables: dict[str, str] = {}
+
+    @property
+    def process(self) -> psutil.Process | None:
+        if self._line and not self._process:
+            with contextlib.suppress(OSError, ValueError, psutil.Error):
+                self._line.setblocking(False)
+                self._process = psutil.Process(int(self._line.recv(_PID_BYTES)))
+        return self._process
+
+    @contextlib.contextmanager
+    def invitation(self, variables: dict[str, str]) -> Iterator[int]:
+        """The socket for a process that is about to start with these variables."""
+        self.discard()
+        self._line, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._variables = variables
+        with theirs:
+            yield theirs.fileno()
+
+    def fork(self, command: Command, variables: dict[str, str], log_fd: int) -> Forked | None:
+        """Libraries read their variables when imported, so a remedy that changes one needs a cold start."""
+        own = {STACKS_VARIABLE: variables[STACKS_VARIABLE]}
+        if not (self._line and self.process and self._variables | own == variables):
+            return None
+        try:
+            self._line.settimeout(_FORK_WAIT_S)
+            order = msgspec.json.encode(Fork(command.argv[-1], own))
+            socket.send_fds(self._line, [order], [log_fd, *command.pass_fds])
+            return Forked(int(self._line.recv(_PID_BYTES)))
+        except (OSError, ValueError):
+            self.discard()
+            return None
+
+    def discard(self) -> None:
+        if process := self.process:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+                process.wait(_END_WAIT_S)
+        if self._line:
+            self._line.close()
+        self._line = self._process = None
