@@ -9,6 +9,7 @@ import os
 import re
 import shlex
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
@@ -17,9 +18,10 @@ from onward._engines.model_files import MODEL, adapter_folder, indexed_files, lo
 from onward._engines.servers.catalog import recipe_for
 from onward._engines.servers.gguf import is_gguf
 from onward._engines.servers.recipe import Site, served_name
-from onward._records.errors import OnwardError
-from onward._records.settings import Settings, Task
+from onward._protocol.errors import OnwardError
+from onward._protocol.settings import Settings, Task
 
+_DOWNLOADS_AT_ONCE = 8
 _SMALL_FILES = re.compile(r"([^/]*\.(json|jinja|txt|py|model|tiktoken))|additional_chat_templates/.*")
 
 
@@ -28,16 +30,21 @@ def fetch_model(task: Task) -> str:
         return task.model
     if folder := local_folder(task.model, MODEL):
         return str(folder)
-    from huggingface_hub import list_repo_files, snapshot_download
+    from huggingface_hub import hf_hub_download, list_repo_files
+    from huggingface_hub.errors import HfHubHTTPError
 
     # For a model on the hub, the digest is its commit. The hub's client locks each file that it fetches.
-    names = list_repo_files(task.model, revision=task.weights)
-    fetch = functools.partial(snapshot_download, task.model, revision=task.weights)
-    folder = Path(fetch(allow_patterns=list(filter(_SMALL_FILES.fullmatch, names))))
-    # The weights come last, since their presence is what marks a folder as complete.
-    fetch(
-        allow_patterns=[name for name in indexed_files(folder) if name in names] or weight_files(names, MODEL)
-    )
+    try:
+        names = list_repo_files(task.model, revision=task.weights)
+    except HfHubHTTPError:  # some mirrors serve a commit's files, but list only a branch's
+        names = list_repo_files(task.model)
+    fetch = functools.partial(hf_hub_download, task.model, revision=task.weights)
+    folder = Path(fetch(MODEL.config)).parent
+    with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+        list(pool.map(fetch, filter(_SMALL_FILES.fullmatch, names)))
+        # The weights come last, since their presence is what marks a folder as complete.
+        indexed = [name for name in indexed_files(folder) if name in names]
+        list(pool.map(fetch, indexed or weight_files(names, MODEL)))
     return str(folder)
 
 
