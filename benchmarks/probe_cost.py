@@ -11,8 +11,8 @@ import time
 
 from msgspec.structs import replace
 
-from onward._job.options import Options
-from onward._job.session import Session
+from onward._frontends.session import Session
+from onward._protocol.options import Options
 from onward._protocol.requests import Request, Sampling
 from onward._supervisor.prober import RAW_PROBE
 from onward._supervisor.soundness import probe_interval_s

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.job.simulation import Machine, World
+from tests.pool.simulation import Machine, World
 
 REPLICAS, CONCURRENCY, RESTART_S = 64, 16, 60
 NOTICED_AFTER_S = (1, 3, 31)  # a dead rank, a stopped one and a hang, as measured in the fault campaign

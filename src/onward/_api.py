@@ -1,30 +1,36 @@
 """The Python API. All of it is promised to users: add to it, and rename nothing."""
 
-import contextlib
 import dataclasses
 import json
 import logging
+import os
+import shutil
+import sys
 import tempfile
 import time
+import weakref
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from onward._data.inputs.generators import excuse_the_wait
 from onward._data.outputs.details import details_of
-from onward._job import job as jobs
-from onward._job.options import Options, PathLike
-from onward._job.plan import Plan, make_plan
-from onward._job.recorder import Notice
-from onward._job.run import Run
+from onward._engines.accelerators import sees_gpu
+from onward._frontends.run.running import running
+from onward._job import reading as jobs
+from onward._preflight.checks import plan_rows
+from onward._preflight.plan import Plan
+from onward._protocol.notices import Notice
+from onward._protocol.options import Options, PathLike
 from onward._protocol.paths import expand_home
 from onward._protocol.results import FinishedRow
-from onward._views.outlets import run_with_outlets
 
 _log = logging.getLogger("onward")
 _POLL_INTERVAL_S = 0.05
-_STOP_WAIT_S = 15.0
+_LINGER_S = 10.0  # for the next step of a pipeline to take over the engines
+_GPU_LIBRARIES = {"torch", "jax", "tensorflow", "cupy", "llama_cpp"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -83,44 +89,62 @@ def run(
 
     The job runs while you iterate, ahead of you, and stops if you close the iterator. With `output`
     it runs at once, and the call returns when the file is written. With neither `job` nor `output`,
-    nothing is kept for a resume. A fault of the whole job raises OnwardError.
+    nothing is kept for a resume. Calls on the same model share its engines.
+    A fault of the whole job raises OnwardError.
     """
     began_at = time.monotonic()
     if unknown := options.keys() - {field.name for field in dataclasses.fields(Options)}:
         raise TypeError(f"run() got an unexpected keyword argument {min(unknown)!r}")
     given = Options(model=model, **options)
-    with contextlib.ExitStack() as cleanup:
-        if given.job is None and given.output is None:
-            given = dataclasses.replace(given, job=cleanup.enter_context(tempfile.TemporaryDirectory(".job")))
-        plan = make_plan(rows, given, splits_reasoning=True)
-        if given.output is None:
-            return _stream(plan, given, cleanup.pop_all(), time.monotonic() - began_at)
-    with _running(plan, given, began_at) as job:
-        while not job.wait(_POLL_INTERVAL_S):
-            pass
+    folder = None if given.job or given.output else _TemporaryFolder()
+    plan = plan_rows(rows, dataclasses.replace(given, job=folder.path) if folder else given)
+    plan.shares_engines, plan.linger_s = not plan.settings.engine.is_url, _linger_s()
+    if given.output is None:
+        return _stream(plan, folder, time.monotonic() - began_at)
+    with running(plan, _tell, began_at=began_at) as (job, feed):
+        while not job.wait(0 if feed and feed.pull() else _POLL_INTERVAL_S):
+            excuse_the_wait()
+    if job.error:
+        raise job.error
     return (_result(row) for row in jobs.finished_rows(job.history))
 
 
-def _stream(
-    plan: Plan, options: Options, cleanup: contextlib.ExitStack, preparing_s: float
-) -> Generator[Result, None, None]:
-    with cleanup, _running(plan, options, time.monotonic() - preparing_s) as job:
-        given, ended = 0, False
-        while not ended:
-            ended = job.wait(_POLL_INTERVAL_S)
-            rows = range(given, job.settled)
-            yield from map(_result, job.history.read(rows))
-            given = rows.stop
+class _TemporaryFolder:
+    """Unlike the standard library's, it is not removed when a forked child exits."""
+
+    def __init__(self) -> None:
+        self.path = tempfile.mkdtemp(".job")
+        self.remove = weakref.finalize(self, self._remove, self.path, os.getpid())
+
+    @staticmethod
+    def _remove(path: str, owner: int) -> None:
+        if os.getpid() == owner:
+            shutil.rmtree(path, ignore_errors=True)
 
 
-@contextlib.contextmanager
-def _running(plan: Plan, options: Options, began_at: float) -> Iterator[Run]:
-    with run_with_outlets(plan, options, _tell, began_at=began_at) as job:
-        try:
-            yield job
-        finally:
-            job.interrupt()
-            job.wait(_STOP_WAIT_S)
+def _linger_s() -> float:
+    """A program that has a GPU library of its own may need the GPUs as soon as the job ends."""
+    return 0.0 if _GPU_LIBRARIES & sys.modules.keys() and sees_gpu() else _LINGER_S
+
+
+def _stream(plan: Plan, folder: _TemporaryFolder | None, preparing_s: float) -> Generator[Result, None, None]:
+    try:
+        with running(plan, _tell, began_at=time.monotonic() - preparing_s) as (job, feed):
+            job.confirm_promptly()
+            given, ended = 0, False
+            while not ended:
+                excuse_the_wait()
+                ended = job.wait(0 if feed and feed.pull() else _POLL_INTERVAL_S)
+                rows = range(given, job.settled)
+                for finished in job.history.read(rows):
+                    yield _result(finished)
+                    job.check_not_forked()
+                    if feed:
+                        feed.pull(results_wait=True)
+                given = rows.stop
+    finally:
+        if folder:
+            folder.remove()
     if job.error:
         raise job.error
 

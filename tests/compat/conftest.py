@@ -1,7 +1,7 @@
 import pytest
 
 from onward._frontends.scripts.caller import conclude_all
-from onward._job.session import Session
+from onward._frontends.session import Session
 
 
 @pytest.fixture(autouse=True)

@@ -4,8 +4,12 @@ import sys
 
 import pytest
 
+from onward._journal.folder import JobFolder
 from onward._preflight import host
-from onward._preflight.quick import quick_checks
+from onward._preflight.checks import When, run_checks
+from onward._preflight.findings import Level
+from onward._preflight.plan import Plan
+from onward._protocol.options import Options
 from tests.doctor.machines import GIB, gpu, settings, write_adapter, write_environment, write_model
 
 
@@ -17,7 +21,12 @@ def check(tmp_path, monkeypatch):
     def check(model=None, wheels=None, **options):
         python = write_environment(tmp_path / "env", **wheels or {})
         model = model or write_model(tmp_path / "model")
-        check.findings = quick_checks(settings(model, python=python, **options), tmp_path / "new/job")
+        plan = Plan(
+            Options(model=model), settings(model, python=python, **options), JobFolder(tmp_path / "new/job")
+        )
+        check.findings = [
+            finding for finding in run_checks(plan, When.START) if finding.level is not Level.OK
+        ]
         assert all(finding.fix for finding in check.findings)
         return [(finding.cause, finding.fatal) for finding in check.findings]
 
@@ -178,11 +187,13 @@ def test_control_groups_of_both_versions(check, monkeypatch, tmp_path, own, file
 
 def test_the_quick_checks_import_no_engine(tmp_path):
     script = f"""
-import sys, pathlib
-from onward._preflight.quick import quick_checks
+import sys
+from onward._preflight.checks import check_before_start, plan_calls
+from onward._protocol.options import Options
 from onward._protocol.settings import *
 task = Task(model={str(write_model(tmp_path / "m"))!r})
-quick_checks(Settings(task=task, engine=EngineSettings(name="torch", tp=2)), pathlib.Path())
+plan = plan_calls(Options(model="m", engine="sim", job={str(tmp_path / "job")!r}))
+check_before_start(plan, Settings(task=task, engine=EngineSettings(name="torch", tp=2)))
 assert not {{"torch", "transformers", "pynvml"}} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=60)

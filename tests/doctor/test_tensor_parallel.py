@@ -2,11 +2,11 @@
 
 import pytest
 
-from onward._job.options import Options
-from onward._job.plan import make_plan
 from onward._pool.placement.local import local_gpus
 from onward._preflight import hub
+from onward._preflight.checks import plan_calls
 from onward._preflight.tensor_parallel import with_chosen_tp
+from onward._protocol.options import Options
 from tests.diagnosis.command import onward
 from tests.doctor.machines import CONFIG, GIB, gpu, settings, write_environment, write_model
 from tests.http.folders import environment
@@ -79,8 +79,8 @@ def test_a_model_that_is_yet_to_be_downloaded_is_sized_by_the_hub(machine, monke
 def test_the_other_gpus_become_replicas_and_the_users_word_wins(machine, tmp_path, flags, tp, replicas):
     machine(*[gpu()] * 8)
     python, model = environment(tmp_path / "env", {"vllm/__init__.py": ""}), model_named("70B", tmp_path)
-    plan = make_plan(
-        [], Options(model=model, job=tmp_path / "job", engine="vllm", engine_python=python, **flags)
+    plan = plan_calls(
+        Options(model=model, job=tmp_path / "job", engine="vllm", engine_python=python, **flags)
     )
     assert (plan.settings.engine.tp, plan.placement.replicas) == (tp, replicas)
     said = [

@@ -10,9 +10,9 @@ from openai.types.chat import ChatCompletion
 
 import onward
 from onward._data.outputs.details import rated_tokens
-from onward._job.options import Options
-from onward._job.session import Session
+from onward._frontends.session import Session
 from onward._protocol.errors import OnwardError
+from onward._protocol.options import Options
 from onward._protocol.requests import Request, Sampling
 from onward._protocol.results import ErrorCode
 from tests.embedded.models import SMOLLM, located, lora_adapter

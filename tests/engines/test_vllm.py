@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 from transformers import AutoTokenizer
 
-from onward._job.options import Options
-from onward._job.session import Session
+from onward._frontends.session import Session
 from onward._protocol import requests
+from onward._protocol.options import Options
 from onward._protocol.requests import Request, Sampling
 from tests.embedded.models import GPT2, SMOLVLM, located
 from tests.engines.installs import VLLM_ARGS, VLLM_ENV, installed, loopback_only

@@ -4,11 +4,12 @@ import json
 
 import pytest
 
+import onward
 from onward._frontends.evaluation import answering
 from onward._frontends.evaluation.subjects import Benchmark
-from onward._job.options import Options
-from onward._job.plan import make_plan
+from onward._preflight.checks import plan_calls
 from onward._protocol.errors import OnwardError
+from onward._protocol.options import Options
 
 NO_ENGINE = "--crash-after=0"
 
@@ -24,7 +25,7 @@ def job(tmp_path):
                 {"row": row, "prompt_ids": [id], "sampling": {}} for row, id in enumerate(sets[each.name])
             )
             each.requests.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        plan = make_plan([], Options(model=model, engine="sim", engine_arg=script, job=tmp_path / "job"))
+        plan = plan_calls(Options(model=model, engine="sim", engine_arg=script, job=tmp_path / "job"))
         run.error = (
             answering.recall(plan, benchmarks) if recall else answering.answer(plan, benchmarks, print)
         )
@@ -62,3 +63,10 @@ def test_a_row_that_kills_the_engine_is_named_by_its_benchmark(job):
     fine, killer = job({"a": [1], "b": [2, 666]}, script="--crash-on=t666")["b"]
     assert fine == "Sim: t2"
     assert killer.startswith("b row 1: ")
+
+
+def test_the_models_adapter_is_used_for_every_request(tmp_path):
+    (tmp_path / "requests.jsonl").write_text('{"row": 0, "prompt_ids": [1], "sampling": {}}\n')
+    plan = plan_calls(Options(model="m", engine="sim", adapter="tuned", job=tmp_path / "job"))
+    answering.answer(plan, [Benchmark(0, "a", tmp_path)], print)
+    assert [result.fields["adapter"] for result in onward.Job(tmp_path / "job").results()] == ["tuned"]

@@ -5,14 +5,18 @@ import shutil
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
-from onward._job import job as jobs
+from onward._job import reading as jobs
 from onward._job.resume import resume
 from onward._journal import entries
 from onward._journal.folder import JobFolder
 from onward._journal.history import History
 from onward._journal.writer import Writer
+from onward._preflight.plan import Plan
 from onward._protocol.errors import OnwardError
+from onward._protocol.options import Options
+from onward._protocol.settings import JobKind
 from onward._protocol.status import ReplicaState
 from onward._views.report.page import write_report
 from onward._views.summary import status_lines
@@ -83,7 +87,10 @@ def test_a_spoilt_folder(sound, tmp_path):
         jobs.export(history, tmp_path / "out.jsonl")
         assert len((tmp_path / "out.jsonl").read_bytes().splitlines()) == len(found)
         write_report(folder, tmp_path / "report.html", print)
-        assert resume(history, settings.task).task == settings.task
+        assert (
+            resume(history, Plan(Options(model="m"), replace(settings, kind=JobKind.ROWS), folder)).task
+            == settings.task
+        )
 
         writer = Writer(history, settings)
         writer.append(row(0, "new"), entries.Counted(history.total or 1))

@@ -13,7 +13,7 @@ import typer
 
 import onward
 from onward._cli.app import app
-from onward._job.options import Options
+from onward._protocol.options import Options
 
 SIM = {"model": "m", "engine": "sim"}
 
@@ -24,9 +24,7 @@ def test_the_public_surface_is_small():
 
 def test_the_keywords_are_the_flags():
     flags = {option.name for option in typer.main.get_command(app).commands["run"].params}
-    assert {field.name for field in dataclasses.fields(Options)} == flags - {"inputs", "dry_run", "param"} | {
-        "params"
-    }
+    assert {field.name for field in dataclasses.fields(Options)} == flags - {"inputs", "dry_run"}
 
 
 def test_dicts_and_strings_come_back_in_order_with_their_errors(tmp_path):

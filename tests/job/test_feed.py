@@ -10,7 +10,7 @@ from onward._data.inputs.prepare import Preparer
 
 @pytest.mark.parametrize("suffix", ["jsonl", "txt"])
 def test_only_an_unchanged_input_is_not_compared_again(tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr("onward._job.feed._TRUSTED_FROM_ROWS", 10)
+    monkeypatch.setattr("onward._job.job._TRUSTED_FROM_ROWS", 10)
     path, prompts = tmp_path / f"rows.{suffix}", [f"say {row}" for row in range(1200)]
     prepared, prepare = set(), Preparer.prepare
     monkeypatch.setattr(Preparer, "prepare", lambda *call: prepared.add(call[1]) or prepare(*call))

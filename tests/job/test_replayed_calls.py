@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from onward._job.options import Options
-from onward._job.session import Session
+from onward._frontends.session import Session
+from onward._protocol.options import Options
 from onward._protocol.requests import Image, Request, Sampling
 
 

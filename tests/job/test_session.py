@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from onward._job.options import Options
-from onward._job.session import Session
+from onward._frontends.session import Session
 from onward._protocol.errors import OnwardError
+from onward._protocol.options import Options
 from onward._protocol.requests import Request, Sampling
 
 

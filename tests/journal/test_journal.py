@@ -85,7 +85,8 @@ def test_a_stale_writer_cannot_change_a_result(folder):
     stale.append(row(0))
     write(folder, row(1, "new"))
     stale.append(row(1, "stale"), row(2, "stale"), entries.Revoked([0], "stale"))
-    assert stale.superseded()
+    with pytest.raises(OnwardError, match="taken over"):
+        stale.check_still_ours()
     stale.close()
     assert answers(folder) == {0: "answer 0", 1: "new"}
 

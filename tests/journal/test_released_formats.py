@@ -12,8 +12,8 @@ import pytest
 import onward
 from onward._frontends.evaluation import answering
 from onward._frontends.evaluation.subjects import Benchmark
-from onward._job.options import Options
-from onward._job.plan import make_plan
+from onward._preflight.checks import plan_calls
+from onward._protocol.options import Options
 from tests.job.harness import codes
 
 FORMAT_1 = Path(__file__).with_name("format1")
@@ -87,8 +87,32 @@ def test_a_script_resumes_with_nothing_recomputed(work, old):
 
 def test_an_evaluation_resumes_with_nothing_recomputed(work, old):
     finished = {record["onward"]["row"]: record["response"] for record in old("eval")}
-    plan = make_plan([], Options(model="m", engine="sim", job=work.job, engine_arg=PADDING))
+    plan = plan_calls(Options(model="m", engine="sim", job=work.job, engine_arg=PADDING))
     assert answering.answer(plan, [Benchmark(0, "sums", work.path)], print) is None
     responses = {result.row: result.response for result in onward.Job(work.job).results()}
     assert finished.items() < responses.items() and len(responses) == 24
     assert max(work.job.glob("journal/*")).read_bytes().count(b'"is":"row"') == 24 - len(finished)
+
+
+def test_a_run_resumes_with_nothing_recomputed_after_a_shuffle(work, old):
+    finished = {record["id"]: record["response"] for record in old("run")}
+    lines = (work.path / "rows.jsonl").read_text().splitlines(keepends=True)
+    (work.path / "rows.jsonl").write_text("".join(reversed(lines)))
+    work.run(*RUN_FLAGS, f"--engine-arg={PADDING}", expect=3)
+    kept = [record["response"] for record in work.output() if PADDED not in (record["response"] or "")]
+    assert sorted(kept, key=str) == sorted(finished.values(), key=str)
+    assert [record["id"] for record in work.output()] == list(reversed(range(32)))
+
+
+def test_an_adapter_is_known_by_its_content_from_the_first_resume_on(work, old):
+    old("run")
+    work.run(*RUN_FLAGS, expect=3)
+    (work.path / "tuned/weights").write_text("later\n")
+    assert "27 kept, 0 new, 5 changed" in work.run(*RUN_FLAGS, expect=3).stderr
+
+
+@pytest.mark.parametrize("name", ["exec", "eval"])
+def test_run_does_not_take_over_a_folder_of_calls(work, old, name):
+    old(name)
+    work.write(3)
+    assert "holds the answers of a script" in work.run("--engine=sim", expect=1).stderr

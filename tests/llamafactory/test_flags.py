@@ -15,14 +15,21 @@ from onward._protocol.errors import UsageError
             "m --noenable_thinking --skip_special_tokens false",
             {"enable_thinking": False, "skip_special_tokens": False},
         ),
-        ("m --fresh --max_samples 1e3 --seed None", {"fresh": True, "max_samples": 1000}),
+        ("m --fresh --max_samples 1e3 --seed None", {"options": {"fresh": True}, "max_samples": 1000}),
         ("""m --vllm_config '{"a": false, "b": {"c": 1}}'""", {"vllm_config": {"a": False, "b": {"c": 1}}}),
         (
             """m --vllm_config "{a: false, 'b': True, c: half}" """,
             {"vllm_config": {"a": False, "b": True, "c": "half"}},
         ),
         ("m --default_system ''", {"default_system": ""}),
-        ("m --engine-arg --plain --engine-arg=--threads=2", {"engine_arg": ["--plain", "--threads=2"]}),
+        (
+            "m --engine-arg --plain --engine-arg=--threads=2",
+            {"options": {"engine_arg": ["--plain", "--threads=2"]}},
+        ),
+        (
+            "m --replicas 2 --noprobes --ray auto",
+            {"options": {"replicas": 2, "probes": False, "ray": "auto"}},
+        ),
     ],
 )
 def test_flags_are_read_as_their_writer_meant_them(line, expected):

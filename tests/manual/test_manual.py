@@ -9,7 +9,7 @@ import typer
 from onward._cli.app import app
 from onward._frontends.evaluation import flags as eval_flags
 from onward._frontends.llamafactory import flags as llamafactory_flags
-from onward._job.job import read_status
+from onward._job.reading import read_status
 from onward._journal.folder import JobFolder
 from onward._protocol.results import ErrorCode
 from onward._views.metric_families import Metrics

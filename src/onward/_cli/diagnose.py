@@ -2,15 +2,15 @@
 
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from onward._cli import engine_flags
 from onward._cli.exits import Exit
+from onward._cli.flags import with_flags
 from onward._protocol.errors import OnwardError, UsageError
+from onward._protocol.options import ENGINE_FLAGS, Options, given
 
 JsonOption = Annotated[bool, Option("--json", help="Print JSON.")]
 
@@ -66,18 +66,11 @@ def why(
     _show(judge(observe(pid)), why_text, as_json=as_json)
 
 
+@with_flags(*ENGINE_FLAGS)
 def doctor(
     model: Annotated[str | None, Option(metavar="M", help="A hub name or a folder.")] = None,
-    adapter: engine_flags.Adapter = None,
-    dtype: engine_flags.Dtype = "auto",
-    max_model_len: engine_flags.MaxModelLen = None,
-    engine: Annotated[
-        str, Option(metavar="E", help="auto, torch, vllm, lmdeploy, sglang or llamacpp.")
-    ] = "auto",
-    engine_python: engine_flags.EnginePython = None,
-    engine_arg: engine_flags.EngineArg = None,
-    tp: engine_flags.Ranks = None,
     as_json: JsonOption = False,
+    **flags: Any,
 ) -> None:
     """Check the machine, the engine and the model.
 
@@ -86,25 +79,18 @@ def doctor(
     from msgspec.structs import asdict
 
     from onward._engines.embedded.options import parse_dtype
-    from onward._job.options import Options, engine_of
-    from onward._preflight.full import full_checks
+    from onward._preflight.checks import examine
+    from onward._preflight.settings import engine_of
     from onward._protocol.settings import Settings, Task
     from onward._views.diagnosis import finding_text, findings_total
 
+    options = Options(model=model or "any", **given(flags))
     try:
-        task = Task(model=model or "", adapter=adapter, dtype=parse_dtype(dtype))
+        task = Task(model=model or "", adapter=flags["adapter"], dtype=parse_dtype(options.dtype))
     except OnwardError:
-        raise UsageError(f"--dtype is auto, float32, bfloat16 or float16, not {dtype!r}.") from None
-    options = Options(
-        model=model or "any",
-        engine=engine,
-        engine_python=engine_python,
-        engine_arg=engine_arg or (),
-        tp=tp,
-        max_model_len=max_model_len,
-    )
+        raise UsageError(f"--dtype is auto, float32, bfloat16 or float16, not {options.dtype!r}.") from None
     findings = []
-    for finding in full_checks(Settings(task=task, engine=engine_of(options)), Path(), chooses_tp=tp is None):
+    for finding in examine(options, Settings(task=task, engine=engine_of(options))):
         findings.append(finding)
         if not as_json:
             _show(finding, finding_text, as_json=False)

@@ -1,50 +1,42 @@
 """`onward drill`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
 
-from onward._cli import engine_flags
 from onward._cli.exits import Exit
+from onward._cli.flags import with_flags
+from onward._protocol.errors import UsageError
+from onward._protocol.options import ENGINE_FLAGS, flag, given
 
-_SIM_FLAGS = ["--engine=sim", "--engine-arg=--token-s=0.02", "--engine-arg=--tokens=24"]
+_SIM_ARGS = ["--token-s=0.02", "--tokens=24"]
 
 
+@with_flags(*ENGINE_FLAGS)
 def drill(
     model: Annotated[str | None, Option(metavar="M", help="[default: none, on the sim engine]")] = None,
-    engine: Annotated[str | None, Option(metavar="E", help="As for `onward run`.")] = None,
-    engine_command: engine_flags.EngineCommand = None,
-    engine_python: engine_flags.EnginePython = None,
-    engine_arg: engine_flags.EngineArg = None,
-    tp: Annotated[int | None, Option(metavar="N", help="[default: as in run; 2 on the sim engine]")] = None,
-    dtype: engine_flags.Dtype = "auto",
-    concurrency: Annotated[int, Option(metavar="N")] = 16,
-    stall_timeout: Annotated[
-        float | None, Option(metavar="S", help="[default: learned, at least 30]")
-    ] = None,
+    **flags: Any,
 ) -> None:
     """Break a small job, and show that nothing was lost.
 
+    It runs on one replica with 16 rows in flight, unless you say otherwise.
     Exits with 0 if the job came through every fault whole.
     """
     from onward._cli.drilling import run_drill
-    from onward._protocol.errors import UsageError
 
-    simulated = engine == "sim" or not (model or engine or engine_command)
-    if not (simulated or model):
+    options = {"model": model or "sim", "replicas": 1, "concurrency": 16} | given(flags)
+    if options.get("engine") == "sim" or not (model or options.keys() & {"engine", "engine_command"}):
+        options = (
+            {"engine": "sim", "tp": 2} | options | {"engine_arg": _SIM_ARGS + (flags["engine_arg"] or [])}
+        )
+    elif not model:
         raise UsageError("Name the model to drill with --model.")
-    given = {
-        "model": model or "sim",
-        "engine": engine,
-        "engine-command": engine_command,
-        "engine-python": engine_python,
-        "replicas": 1,
-        "tp": tp or (2 if simulated else None),
-        "dtype": None if dtype == "auto" else dtype,
-        "concurrency": concurrency,
-        "stall-timeout": stall_timeout,
-    }
-    flags = [f"--{name}={value}" for name, value in given.items() if value is not None]
-    flags = (_SIM_FLAGS if simulated else []) + flags + [f"--engine-arg={arg}" for arg in engine_arg or ()]
-    raise typer.Exit(Exit.OK if run_drill(flags) else Exit.FAILED)
+    words = [word for name, value in options.items() for word in _words(name, value)]
+    raise typer.Exit(Exit.OK if run_drill(words) else Exit.FAILED)
+
+
+def _words(name: str, value: Any) -> list[str]:
+    if isinstance(value, bool):
+        return [flag(name if value else f"no_{name}")]
+    return [f"{flag(name)}={each}" for each in (value if isinstance(value, list) else [value])]

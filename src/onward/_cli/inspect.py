@@ -3,12 +3,14 @@
 import sys
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from onward._cli.exits import Exit
+from onward._cli.flags import with_flags
+from onward._protocol.options import ENGINE_FLAGS, given
 
 _WATCH_INTERVAL_S = 0.5
 _WATCH_JSON_INTERVAL_S = 1.0
@@ -26,7 +28,7 @@ def status(
     """Show a job's progress, replicas and incidents."""
     import msgspec
 
-    from onward._job.job import find_job, read_status
+    from onward._job.reading import find_job, read_status
     from onward._protocol.status import JobState
     from onward._views.progress import show_progress
     from onward._views.summary import status_lines
@@ -56,7 +58,7 @@ def export(
     ],
 ) -> None:
     """Write the rows that have finished so far."""
-    from onward._job import job as jobs
+    from onward._job import reading as jobs
     from onward._protocol.paths import expand_home
     from onward._views.progress import say
     from onward._views.words import counted
@@ -77,7 +79,7 @@ def report(
 ) -> None:
     """Write the job's story as one HTML page that needs no network."""
     from onward._data.inputs.formats import short_name
-    from onward._job.job import find_job
+    from onward._job.reading import find_job
     from onward._protocol.paths import expand_home
     from onward._views.progress import say
     from onward._views.report.page import write_report
@@ -88,27 +90,25 @@ def report(
     say(f"Wrote {short_name(path.absolute())}")
 
 
+@with_flags(*ENGINE_FLAGS)
 def replay(
     job: JobArgument,
     row: Annotated[int, Argument(metavar="ROW", help="The row's `onward.row`, counted from 0.")],
-    engine: Annotated[str | None, Option(metavar="E", help="In place of the job's engine.")] = None,
-    engine_command: Annotated[str | None, Option(metavar='"CMD {port}"', help="Likewise.")] = None,
+    **flags: Any,
 ) -> None:
-    """Run one row alone on a fresh engine, with the job's settings.
+    """Run one row alone on a fresh engine, with the job's settings or the flags that you give.
 
     The job is not changed. Exits with 0 if the row is ok, and 3 if it fails.
     """
     import msgspec
 
     from onward._data.outputs.export import record
-    from onward._job import job as jobs
-    from onward._job import replay as replaying
-    from onward._job.options import Options, engine_of
+    from onward._frontends import replay as replaying
+    from onward._job import reading as jobs
     from onward._views.progress import say
 
     history = jobs.read_history(jobs.find_job(job))
-    other = Options(model="the job's", engine=engine or "auto", engine_command=engine_command)
-    replayed = replaying.replay(history, row, engine_of(other) if engine or engine_command else None, say)
+    replayed = replaying.replay(history, row, given(flags), say)
     if fault := replayed.fault:
         shown = "stacks.txt" if fault.silent_s >= 1 and "stacks.txt" in fault.evidence else "log-tail.txt"
         say("\n".join(fault.evidence.get(shown, "").splitlines()[-40:]))

@@ -11,15 +11,16 @@ import msgspec
 from onward._cli import signals
 from onward._cli.exits import Exit
 from onward._data.inputs.formats import short_name
-from onward._job.checkup import check_up
-from onward._job.dry_run import rehearse
-from onward._job.options import Options
-from onward._job.plan import Plan, default_output, make_plan
-from onward._job.recorder import Notice
-from onward._job.run import Run
+from onward._frontends.run import dry_run as dry_running
+from onward._frontends.run.running import running
+from onward._job.job import Job
+from onward._preflight.checks import check_before_start, plan_rows
+from onward._preflight.plan import Plan
 from onward._protocol.errors import OnwardError, UsageError
+from onward._protocol.notices import Notice
+from onward._protocol.options import Options
+from onward._protocol.paths import expand_home
 from onward._protocol.status import JobState
-from onward._views.outlets import run_with_outlets
 from onward._views.progress import say, show_progress
 from onward._views.prompts import request_text
 from onward._views.summary import next_command, outcome_lines
@@ -33,18 +34,23 @@ def run(inputs: list[str], flags: dict[str, Any], *, dry_run: bool) -> Exit:
     began_at = time.monotonic() - time.process_time()  # the interpreter's start is part of the job's time
     if not all(inputs):
         raise OnwardError("An input's name is empty. Is a shell variable unset?")
-    flags["output"] = flags["output"] or default_output(inputs[0])
-    flags["params"] = dict(map(_read_param, flags.pop("param") or ()))
-    options = Options(**flags)
-    plan = make_plan([Path(name) for name in inputs], options, splits_reasoning=True)
+    flags["output"] = flags.get("output") or _default_output(inputs[0])
+    flags["params"] = dict(map(_read_param, flags.get("params", ())))
+    plan = plan_rows([Path(name) for name in inputs], Options(**flags))
     if dry_run:
-        return _rehearse(plan)
+        return _show_dry_run(plan)
     notices: queue.SimpleQueue[Notice] = queue.SimpleQueue()
-    with run_with_outlets(plan, options, notices.put, began_at=began_at) as job:
-        if done := job.status.rows.ok + job.status.rows.error:
-            say(f"Resuming {short_name(plan.folder.path)}, which has {counted(done, 'row')} done.")
+    with running(plan, notices.put, began_at=began_at) as (job, _):
         _follow(job, notices)
     return _conclude(job)
+
+
+def _default_output(first_input: str) -> Path:
+    path = Path(expand_home(first_input)).absolute()
+    if not path.exists() and any(wildcard in first_input for wildcard in "*?["):
+        path = next(parent for parent in path.parents if parent.is_dir())
+    path = path.resolve() if path.name in ("", "..") else path
+    return path.parent / f"{path.name}.out.jsonl"
 
 
 def _read_param(text: str) -> tuple[str, Any]:
@@ -60,7 +66,7 @@ def _read_param(text: str) -> tuple[str, Any]:
         return name.strip(), value
 
 
-def _follow(job: Run, notices: "queue.SimpleQueue[Notice]") -> None:
+def _follow(job: Job, notices: "queue.SimpleQueue[Notice]") -> None:
     interrupts: list[float] = []
 
     def interrupt() -> None:
@@ -81,7 +87,7 @@ def _follow(job: Run, notices: "queue.SimpleQueue[Notice]") -> None:
     os._exit(Exit.INTERRUPTED)  # the journal needs no farewell, and the supervisor cleans up by itself
 
 
-def _conclude(job: Run) -> Exit:
+def _conclude(job: Job) -> Exit:
     status = job.status
     command = next_command(status, short_name(job.plan.folder.path))
     say("\n".join(outcome_lines(status)))
@@ -92,20 +98,21 @@ def _conclude(job: Run) -> Exit:
         say(f"Output: {short_name(Path(status.output or ''))}\nNext: {command}")
         return Exit.ERROR_ROWS if status.rows.error else Exit.OK
     kept = f" For the rows so far: {command}" if status.rows.ok else ""
-    say(f"Run {_same_command(job)} to resume.{kept}")
+    if job.plan.folder.journal.is_dir():
+        say(f"Run {_same_command(job)} to resume.{kept}")
     if job.error:
         raise job.error
     return Exit.INTERRUPTED
 
 
-def _same_command(job: Run) -> str:
+def _same_command(job: Job) -> str:
     return "the same command, less --fresh," if job.plan.fresh else "the same command"
 
 
-def _rehearse(plan: Plan) -> Exit:
-    check_up(plan.settings, plan.folder.path, lambda notice: say(notice.text))
-    found = rehearse(plan)
-    for note in (*plan.notes, *plan.warnings):
+def _show_dry_run(plan: Plan) -> Exit:
+    warnings = [f"Warning: {text}" for text in check_before_start(plan, plan.settings)]
+    found = dry_running.dry_run(plan)
+    for note in filter(None, (*warnings, *plan.notes, *plan.warnings, found.notice)):
         say(note)
     if found.first:
         where, request = found.first
@@ -113,7 +120,9 @@ def _rehearse(plan: Plan) -> Exit:
         print(printable(request_text(request)), flush=True)
     for problem in found.problems:
         say(problem)
-    done = f", {found.done:,} done already" if found.done else ""
-    output = short_name(Path(plan.settings.output or ""))
-    say(f"{counted(found.rows, 'row')}, {found.bad:,} bad{done}. Nothing was run. Output: {output}")
+    rows, kept = counted(found.comparison.rows, "row"), found.comparison.kept
+    if found.is_resume:
+        say(f"Rows: {found.comparison}.")
+    done, output = f", {kept:,} done already" if kept else "", short_name(Path(plan.settings.output or ""))
+    say(f"{rows}, {found.bad:,} bad{done}. Nothing was run. Output: {output}")
     return Exit.OK

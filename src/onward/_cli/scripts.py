@@ -9,6 +9,8 @@ import typer
 from typer import Argument, Option
 
 from onward._cli.exits import Exit
+from onward._cli.flags import with_flags
+from onward._protocol.options import ENGINE_FLAGS, given
 
 
 def register(app: typer.Typer) -> None:
@@ -18,6 +20,7 @@ def register(app: typer.Typer) -> None:
     app.command("vllm-infer", context_settings=fire_flags)(vllm_infer)
 
 
+@with_flags(*ENGINE_FLAGS)
 def exec_script(
     script: Annotated[Path, Argument(metavar="SCRIPT", help="A script that imports lmdeploy or vllm.")],
     args: Annotated[list[str] | None, Argument(metavar="[ARG...]", help="The script's own.")] = None,
@@ -25,19 +28,18 @@ def exec_script(
         str | None,
         Option(metavar="DIR", help="As ONWARD_JOB. [default: named after the script and the model]"),
     ] = None,
-    engine: Annotated[
-        str | None, Option(metavar="E", help="As ONWARD_ENGINE. [default: the script's own, else auto]")
-    ] = None,
+    **flags: Any,
 ) -> None:
     """Run an unchanged LMDeploy or vLLM script on Onward.
 
+    An engine flag wins over what the script asks for.
     Run again after a crash, it replays the calls that had finished.
     Exits with the script's own status, or with 75 if interrupted.
     """
     from onward._frontends.scripts.execute import execute
+    from onward._frontends.scripts.variables import as_variables
 
-    given = {"ONWARD_JOB": job, "ONWARD_ENGINE": engine}
-    os.environ.update({name: value for name, value in given.items() if value})
+    os.environ.update(as_variables(given(flags)) | ({"ONWARD_JOB": job} if job else {}))
     status: Any = execute(script, args or [], interrupted_status=Exit.INTERRUPTED)
     sys.exit(status)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from onward._drill.attacks import Attack
 from onward._drill.subject import Subject
-from onward._job.job import finished_rows, read_history
+from onward._job.reading import finished_rows, read_history
 from onward._journal.entries import Revoked, from_line
 from onward._protocol.incidents import Incident, Kind
 from onward._protocol.results import FinishedRow, Outcome
@@ -65,7 +65,8 @@ def deal(attack: Attack, subject: Subject, chance: random.Random) -> Injection:
 def audit(subject: Subject) -> Audit:
     """Let the job finish the rows that it has reached, and check its output."""
     subject.stop()
-    total = len(read_history(subject.folder).index) + _LAST_ROWS
+    index = read_history(subject.folder).index
+    total = max(index.finished_rows(len(index)), default=0) + 1 + _LAST_ROWS
     subject.start("--limit", str(total))
     subject.wait_for_exit()
     lines = subject.output.read_bytes().splitlines() if subject.output.exists() else []

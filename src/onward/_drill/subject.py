@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from onward._job.job import read_status
+from onward._job.reading import read_status
 from onward._journal.folder import JobFolder
 from onward._protocol.errors import OnwardError
 from onward._protocol.interpreter import python_running

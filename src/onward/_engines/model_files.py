@@ -206,13 +206,13 @@ def _digest(files: _Listing, kind: Kind) -> str:
     others = [name for name in files.names if re.fullmatch(kind.others, name)]
     for name in [kind.config, *others, *weight_files(files.names, kind)]:
         try:
-            digest.update(name.encode() + b"\0" + _sample(files.folder / name))
+            digest.update(name.encode() + b"\0" + sample_of(files.folder / name))
         except OSError as error:
             raise OnwardError(f"Cannot read {files.folder / name}: {error.strerror}.") from error
     return digest.hexdigest()[:40]
 
 
-def _sample(path: Path) -> bytes:
+def sample_of(path: Path) -> bytes:
     size = path.stat().st_size
     digest = hashlib.sha256(size.to_bytes(8, "little"))
     with path.open("rb") as file:

@@ -1,1 +1,1 @@
-"""The coordinator: from rows to a journal of results."""
+"""Has this request been answered? If not, ask a pool, and keep what comes back."""

@@ -1,84 +1,387 @@
-"""A job folder seen from outside, during its run or after it."""
+"""One run of a job. Rows go in; those that the journal cannot answer go on to a pool."""
 
+import atexit
+import contextlib
+import errno
 import os
-from collections.abc import Callable, Iterator
+import queue
+import socket
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from pathlib import Path
-from typing import TypeVar
 
 from msgspec.structs import replace
 
 from onward._data.inputs.formats import short_name
-from onward._journal.folder import JobFolder
-from onward._journal.history import History, Outline
-from onward._journal.lock import is_live
+from onward._data.inputs.sampling import RowSampling
+from onward._data.outputs.export import write_output
+from onward._job.matching import Comparison, Matcher, negated
+from onward._job.opening import open_journal
+from onward._job.pace import Pace
+from onward._job.recorder import Recorder
+from onward._job.resume import Suspects
+from onward._journal import entries
+from onward._pool.ledger import Ledger, Phase
+from onward._pool.pending import PendingRequest
+from onward._pool.pool import TICK_S
+from onward._pool.sharing import RunningPool, join_pool
+from onward._preflight.checks import check_before_start
+from onward._preflight.plan import Plan
 from onward._protocol.errors import OnwardError
-from onward._protocol.paths import expand_home
-from onward._protocol.results import FinishedRow
+from onward._protocol.notices import Notice, Notify
+from onward._protocol.results import FinishedRow, Outcome
+from onward._protocol.rows import InputRow
+from onward._protocol.settings import JobKind, Settings
 from onward._protocol.status import JobState, Status
 
-Fold = TypeVar("Fold", History, Outline)
+STOP_LIMIT_S = 15.0
+
+_TALLY_INTERVAL_S = 2.0  # the most time that the ledger forgets if the job is killed
+_FOLDER_CHECK_INTERVAL_S = 1.0
+_TRUSTED_FROM_ROWS = 100_000  # fewer take under a second to compare with the journal
+_MOST_SHARERS = 32_768  # rows that wait for the answer to an identical one
+_ROOM_CHECK_S = 0.05
 
 
-def find_job(path: str | os.PathLike[str]) -> JobFolder:
-    """`path` is the folder, or the output that it is named after."""
-    given = Path(expand_home(path)).absolute()
-    for folder in (JobFolder(given), JobFolder(Path(f"{given}.job"))):
-        if os.path.isdir(folder.journal):  # noqa: PTH112 - pathlib's raises on a name that is too long
-            return folder
-    raise OnwardError(
-        f"{os.fspath(path)} is not a job folder. A job's folder is its output's name plus .job."
-    )
+class _InterruptedError(Exception):
+    pass
 
 
-def read_history(folder: JobFolder) -> History:
-    return _read(History, folder)
+class Job:
+    """It runs in a thread of its own, so that neither a slow caller nor its event loop can hold it up.
+
+    Making one claims the folder and may raise OnwardError. Later faults end up in `error`. Rows are given in
+    the order of their numbers, and all methods are safe in any thread.
+    """
+
+    def __init__(self, plan: Plan, notify: Notify, *, began_at: float | None = None) -> None:
+        self.plan, self.notify = plan, notify
+        self.error: BaseException | None = None
+        self.settled = 0  # every row before this one has its final result
+        self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._ended = threading.Event()
+        self._pid = os.getpid()
+        self._pool: RunningPool | None = None
+        self._total: int | None = None
+        self._input_error: BaseException | None = None
+        self._interrupted = self._has_own_adapters = False
+        self._pace = Pace()
+        with contextlib.ExitStack() as undo, _naming_the_folder(plan.folder.path):
+            self._folder_lock, self._writer, self.trusted = open_journal(plan, notify, undo)
+            self.history = history = self._writer.history
+            self._clock = self._tallied_at = self._checked_at = time.monotonic()
+            ledger = Ledger(history.time, self._clock - (began_at or self._clock))
+            self._recorder = Recorder(self._writer, ledger, notify, lambda: self._wakes.put(None))
+            self.to_match = bytes(history.index.to_read_again(self.trusted.rows))
+            are_calls = plan.settings.kind is JobKind.CALLS
+            self._matcher = Matcher(history, self._writer.append, self.to_match, are_calls=are_calls)
+            self._suspects = Suspects(history)
+            self.had_answers = history.index.has_answers()
+            self._tick()
+            threading.Thread(target=self._work, name="onward-job", daemon=True).start()
+            undo.pop_all()
+        atexit.register(self.stop)  # any later, and its threads could no longer run
+
+    @property
+    def matched(self) -> int:
+        """Every row before this one has been given its saved answer, if it has one."""
+        return self._matcher.position
+
+    @property
+    def has_unverified_rows(self) -> bool:
+        return bool(self._recorder.unverified)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._recorder.unfinished
+
+    def match(self, rows: Sequence[InputRow], through: int = 0) -> None:
+        """Only find their saved answers. Rows left out before `through` must be in place already."""
+        with self._writing():
+            matcher, trusted = self._matcher, self.trusted
+            matcher.match(rows if rows and rows[0].row >= matcher.position else self._unmatched(rows))
+            matcher.position = max(matcher.position, through)
+            checked = entries.Checked(trusted.stamp, max(matcher.position, trusted.rows), self._total)
+            if checked.stamp and checked.rows >= _TRUSTED_FROM_ROWS and checked != self.history.checked:
+                self._writer.append(checked)
+
+    def submit(self, rows: Sequence[InputRow], through: int = 0, *, more_at_hand: bool = False) -> None:
+        """Have the pool answer those that have no answer. `more_at_hand` lets them wait for the next call."""
+        self.match(rows, through)
+        with self._writing():
+            index = self.history.index
+            unanswered = [row for row in rows if row.row not in index]
+            requests = self._recorder.requests_for(self._reseeded(unanswered))
+        self._send(requests, more_at_hand=more_at_hand)
+
+    def futures(self, rows: Iterable[int]) -> list[Future[Outcome]]:
+        """Of rows that have been submitted. Each raises OnwardError if the job ends first."""
+        with self._writing():
+            futures, index = {row: Future[Outcome]() for row in rows}, self.history.index
+            for finished in self.history.read(row for row in futures if row in index):
+                futures[finished.row].set_result(finished.outcome)
+            waiting = self._recorder.futures
+            return [each if each.done() else waiting.setdefault(row, each) for row, each in futures.items()]
+
+    def unfinished_flags(self, start: int, stop: int) -> bytes:
+        with self._writing():
+            return negated(self.history.index.finished_flags(start, stop))
+
+    def wait_for_room(self) -> None:
+        while not self._ended.is_set() and not self.is_idle:
+            if self._recorder.sharers >= _MOST_SHARERS:
+                self._ended.wait(_ROOM_CHECK_S)
+            elif (running := self._pool) is None or running.pool.has_room.wait(_ROOM_CHECK_S):
+                return
+
+    def compare(self, total: int) -> Comparison:
+        """Call once the rows that are yet to be matched can only be new."""
+        with self._writing():
+            return self._matcher.comparison(total)
+
+    def expect(self, total: int | None) -> None:
+        self._total = total
+        self._wakes.put(None)
+
+    def confirm_promptly(self, wanted: bool = True) -> None:
+        """Have results probed as soon as there is nothing else to do, and not only once a minute."""
+        self._recorder.streaming = wanted
+        self._wake_pool()
+
+    def restart_engines(self, settings: Settings) -> None:
+        """The next rows get new engines, with these settings. Waits for the rows that are running."""
+        was_streaming = self._recorder.streaming
+        self.confirm_promptly()
+        while not (self.is_idle and not self.has_unverified_rows) and not self.wait(_ROOM_CHECK_S):
+            self._send([])
+        self.confirm_promptly(was_streaming)
+        self._leave_pool()
+        self.plan.settings, self._suspects = settings, Suspects(self.history)
+
+    def end_input(self, error: BaseException | None = None) -> None:
+        """The rows so far are run to their end, whatever cut the input short."""
+        with contextlib.suppress(OnwardError):
+            self._send([])
+        self._input_error = self._input_error or error
+        self._recorder.more_to_come = False
+        self._wake_pool()
+        self._wakes.put(None)
+
+    def interrupt(self) -> None:
+        """Safe in a signal handler."""
+        self._interrupted = True
+        self._wakes.put(None)
+
+    def wait(self, timeout_s: float) -> bool:
+        """Return whether the job has ended."""
+        return self._ended.wait(timeout_s)
+
+    def check_not_forked(self) -> None:
+        if os.getpid() != self._pid:
+            raise OnwardError("A job cannot be used in a forked process. Read its results in the parent.")
+
+    def stop(self, limit_s: float = STOP_LIMIT_S) -> None:
+        """In a forked child, which has only a copy of the job, this does nothing."""
+        if os.getpid() == self._pid and not self._ended.is_set():
+            self.interrupt()
+            self.wait(limit_s)
+
+    def _unmatched(self, rows: Sequence[InputRow]) -> list[InputRow]:
+        return [row for row in rows if row.row >= self._matcher.position]
+
+    def _reseeded(self, rows: list[InputRow]) -> list[InputRow]:
+        """Once answers have moved, the seed of a row's number may be that of a sample that was kept."""
+        if not self.history.reordered:
+            return rows
+        sampling, shift = RowSampling(self.plan.settings.task), self._writer.epoch * len(self.history.index)
+        return [sampling.shifted(row, shift) for row in rows]
+
+    def _send(self, requests: list[PendingRequest], *, more_at_hand: bool = False) -> None:
+        plan, recorder = self.plan, self._recorder
+        adapter = plan.settings.task.adapter
+        self._has_own_adapters |= any(pending.request.adapter != adapter for pending in requests)
+        if running := self._pool:
+            return running.pool.submit(recorder, requests) if requests else None
+        if not (requests := self._suspects.gather(requests, more_at_hand=more_at_hand)):
+            return None
+        running = join_pool(
+            recorder,
+            requests,
+            plan.settings,
+            plan.placement,
+            self._folder_lock.marker,
+            self._suspects.past(requests),
+            lambda settings: check_before_start(plan, settings),
+            shared=plan.shares_engines and not self._has_own_adapters,
+        )
+        with recorder.lock:
+            self._pool = running
+        return self._leave_pool() if recorder.closed else None
+
+    def _wake_pool(self) -> None:
+        if running := self._pool:
+            running.pool.wake()
+
+    def _leave_pool(self, linger_s: float = 0.0) -> None:
+        with self._recorder.lock:
+            running, self._pool = self._pool, None
+        if running:
+            running.leave(self._recorder, linger_s)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        with self._recorder.lock:
+            if self._recorder.closed:
+                raise self._reason_for_callers()
+            try:
+                with _naming_the_folder(self.plan.folder.path):
+                    yield
+            except OnwardError as error:
+                self._recorder.fail(error)
+                raise
+
+    def _reason_for_callers(self) -> BaseException:
+        return self.error or OnwardError("The engine has been closed.")
+
+    def _work(self) -> None:
+        state = JobState.FAILED
+        try:
+            with _naming_the_folder(self.plan.folder.path):
+                self._follow()
+                self._export()
+            state, self.error = (
+                (JobState.FAILED, self._input_error) if self._input_error else (JobState.COMPLETE, None)
+            )
+        except _InterruptedError:
+            state = JobState.INTERRUPTED
+        except BaseException as error:  # handed to whoever waits for the job
+            self.error = error
+        try:
+            self._close(state)
+        finally:
+            self._folder_lock.release()
+            atexit.unregister(self.stop)
+            self._ended.set()
+
+    def _follow(self) -> None:
+        """Until every row has ended. Whatever happens, the job has left its pool afterwards."""
+        recorder, linger_s = self._recorder, 0.0
+        try:
+            while True:
+                with recorder.lock:
+                    self._check_can_go_on()
+                    if not (recorder.more_to_come or recorder.unfinished or recorder.unverified):
+                        break
+                if time.monotonic() - self._clock >= TICK_S / 2:
+                    self._tick()
+                with contextlib.suppress(queue.Empty):
+                    self._wakes.get(timeout=TICK_S)
+            # An engine that has loaded a row's adapter would not notice if it were trained again.
+            linger_s = 0.0 if self._has_own_adapters or self._input_error else self.plan.linger_s
+        finally:
+            with recorder.lock:
+                recorder.closed = True
+            self._spend_idle_time()
+            self._leave_pool(linger_s)
+
+    def _check_can_go_on(self) -> None:
+        if self._recorder.failure:
+            self._writer.check_still_ours()  # which would explain it
+            raise self._recorder.failure
+        if self._interrupted:
+            raise _InterruptedError
+        if time.monotonic() - self._checked_at >= _FOLDER_CHECK_INTERVAL_S:
+            self._checked_at = time.monotonic()
+            self._writer.check_still_ours()
+
+    def _spend_idle_time(self) -> None:
+        """The pool books the time that the job spends in it."""
+        before, self._clock = self._clock, time.monotonic()
+        if self._pool is None:
+            self._recorder.ledger.spend(self._clock - before, {"": Phase.IDLE})
+
+    def _tick(self) -> None:
+        recorder, history = self._recorder, self.history
+        with recorder.lock:
+            self._spend_idle_time()
+            if self._clock - self._tallied_at >= _TALLY_INTERVAL_S or self._known_total() != history.counted:
+                self._tally()
+            self._settle()
+            status = history.status()
+            rates = self._pace.rates(
+                self._clock, rows=recorder.finished, tokens=recorder.generated, pending=status.rows.pending
+            )
+            replicas, times = recorder.replicas or status.replicas, recorder.ledger.times()
+            self.status: Status = replace(
+                status, state=JobState.RUNNING, replicas=replicas, time=times, rates=rates
+            )
+        history.folder.write_snapshot(socket.gethostname(), self.status)
+
+    def _known_total(self) -> int:
+        """Until the input has been counted, the most that is known."""
+        return max(self.history.total if self._total is None else self._total, self._matcher.position)
+
+    def _settle(self) -> None:
+        first_pending = self.history.index.first_pending(self.settled)
+        self.settled = min(first_pending, self._matcher.position, *self._recorder.unverified)
+
+    def _tally(self) -> None:
+        recorder, self._tallied_at = self._recorder, self._clock
+        if (total := self._known_total()) != self.history.counted:
+            recorder.append(entries.Counted(total))
+        recorder.append(
+            entries.Tallied(time.time(), recorder.ledger.times(), recorder.finished, recorder.generated)
+        )
+
+    def _export(self) -> None:
+        settings, history = self.plan.settings, self.history
+
+        def rows() -> Iterator[FinishedRow]:
+            for row in history.read(range(history.total)):
+                if self._interrupted:
+                    raise _InterruptedError
+                yield row
+
+        self._tally()
+        self._writer.check_still_ours()
+        if settings.output and not self._input_error:
+            field, model = settings.response_field, settings.task.model
+            for text in write_output(Path(settings.output), rows, response_field=field, model=model):
+                self.notify(Notice(text))
+
+    def _close(self, state: JobState) -> None:
+        folder = self.plan.folder
+        self._spend_idle_time()
+        self._settle()
+        try:
+            with _naming_the_folder(folder.path), contextlib.closing(self._writer):
+                self._tally()
+                self._writer.append(entries.Ended(time.time(), state, _reason(self.error)))
+        except OnwardError as error:
+            state, self.error = JobState.FAILED, self.error or error
+        self.status = replace(self.history.status(), state=state, reason=_reason(self.error))
+        for future in self._recorder.futures.values():
+            future.set_exception(self._reason_for_callers())
+        with contextlib.suppress(OnwardError):
+            self._writer.check_still_ours()
+            folder.write_snapshot(socket.gethostname(), self.status)
 
 
-def read_outline(folder: JobFolder) -> Outline:
-    return _read(Outline, folder)
+def _reason(error: BaseException | None) -> str | None:
+    return None if error is None else str(error) or type(error).__name__
 
 
-def _read(fold: Callable[[JobFolder], Fold], folder: JobFolder) -> Fold:
+@contextlib.contextmanager
+def _naming_the_folder(folder: Path) -> Iterator[None]:
     try:
-        return fold(folder)
+        yield
     except OSError as error:
-        raise OnwardError(f"Cannot read {error.filename or folder.path}: {error.strerror}.") from error
-
-
-def read_status(folder: JobFolder) -> Status:
-    live, snapshot = is_live(folder), folder.read_snapshot()
-    if live and snapshot and snapshot.status.state is JobState.RUNNING:
-        return snapshot.status
-    history = read_outline(folder)
-    status = history.status()
-    if live:
-        return replace(status, state=JobState.RUNNING)
-    if history.ended is None and snapshot and snapshot.status.state is JobState.FAILED:
-        # The journal could not take its last entry.
-        return replace(status, state=JobState.FAILED, reason=snapshot.status.reason)
-    return status
-
-
-def finished_rows(history: History) -> Iterator[FinishedRow]:
-    return history.read(history.index.finished_rows(history.total))
-
-
-def export(history: History, output: Path) -> list[str]:
-    """Write the rows that are finished, and return notices for the user."""
-    from onward._data.outputs.export import write_output
-    from onward._job.plan import check_destination
-
-    settings = history.settings
-    inputs = map(Path, settings.inputs if settings else ())
-    if output.exists() and any(path.exists() and path.samefile(output) for path in inputs):
-        raise OnwardError(f"{short_name(output)} is one of the job's inputs. Choose another output with -o.")
-    check_destination(output, history.folder)
-    notices = write_output(
-        output,
-        lambda: finished_rows(history),
-        response_field=settings.response_field if settings else None,
-        model=settings.task.model if settings else "",
-    )
-    return [
-        f"{damage}. Run the job again to redo any rows lost there." for damage in history.damage[:1]
-    ] + notices
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        advice = (
+            "The disk is full: free some space there." if full else "Mend that, or name another with --job."
+        )
+        raise OnwardError(
+            f"Cannot write to the job folder {short_name(folder)}: {error.strerror}. {advice}"
+        ) from error

@@ -1,131 +1,192 @@
-"""Turns what happens in a run into journal entries, and into words for the user."""
+"""A job as its pool's client: it turns rows into requests, and the pool's events into journal entries."""
 
+import threading
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from concurrent.futures import Future
+from pathlib import Path
 
 from msgspec import Raw
 from msgspec.structs import replace
 
 from onward._data.inputs.formats import short_name
-from onward._job.medic import Prescription
+from onward._job.error_budget import ErrorBudget
 from onward._journal import entries
-from onward._journal.history import History
 from onward._journal.writer import Writer
-from onward._pool.recovery.blame import Finding
-from onward._protocol.incidents import Fault, Incident, Lessons, Verdict
-from onward._protocol.results import FinishedRow, Outcome
-from onward._protocol.rows import InputRow, same_request
+from onward._pool import client
+from onward._pool.ledger import Ledger
+from onward._pool.pending import PendingRequest, Result
+from onward._protocol.errors import OnwardError
+from onward._protocol.notices import Notice, Notify
+from onward._protocol.requests import Request
+from onward._protocol.results import HARM_BY_CODE, FinishedRow, Outcome
+from onward._protocol.rows import InputRow
+from onward._protocol.status import ReplicaState, ReplicaStatus
 
-
-@dataclass(frozen=True)
-class Notice:
-    text: str
-    routine: bool = False  # as against something that the user should know about
-
-
-Notify = Callable[[Notice], None]
-OnFinish = Callable[[list[FinishedRow]], None]
+_REQUEST_BYTES = 800  # beside its row's text
+_MOST_SHARERS = 4096  # of one request
 
 
 class Recorder:
-    """Any of its methods may raise OSError, which ends the run."""
+    """A request's `context` is the rows that end as it does: its own, and later ones that are identical."""
 
-    def __init__(self, history: History, writer: Writer, notify: Notify, on_finish: OnFinish | None) -> None:
-        self.history = history
-        self.notify = notify
-        self.finished = 0  # rows in this run
-        self.generated = 0  # tokens in this run
-        self.edited = 0
-        self._writer = writer
-        self._on_finish = on_finish
+    def __init__(self, writer: Writer, ledger: Ledger, notify: Notify, wake: Callable[[], None]) -> None:
+        self.lock = threading.RLock()  # over all of this, the writer and the history
+        self.history, self.ledger, self.append = writer.history, ledger, writer.append
+        self.more_to_come = True
+        self.streaming = False  # someone reads the results as they are confirmed
+        self.closed = False
+        self.failure: BaseException | None = None
+        self.unfinished = self.sharers = 0  # rows
+        self.unverified: set[int] = set()
+        self.futures: dict[int, Future[Outcome]] = {}
+        self.replicas: list[ReplicaStatus] = []
+        self.finished = self.generated = 0  # rows and tokens in this run
+        self._notify, self._wake = notify, wake
+        self._greedy: dict[int, PendingRequest] = {}  # the unfinished ones, by fingerprint
+        self._errors = ErrorBudget()
         self._told: set[str] = set()
 
-    def notify_once(self, text: str) -> None:
-        """However many replicas and engines come to say it."""
-        if text not in self._told:
-            self._told.add(text)
-            self.notify(Notice(text))
-
-    def append(self, *new: entries.Entry) -> None:
-        self._writer.append(*new)
-
-    def finish(self, rows: Iterable[tuple[InputRow, Outcome, int]]) -> None:
-        """Each is a row, how it ended, and its attempts."""
-        finished = [
-            FinishedRow(row.row, row.fingerprint, Raw(row.fields), _located(outcome, row), attempts)
-            for row, outcome, attempts in rows
-        ]
-        self.append(*finished)
-        self.finished += len(finished)
-        if self._on_finish:
-            self._on_finish(finished)
-
-    def carry_over(self, row: InputRow) -> bool:
-        """Keep the recorded result of a row whose request is unchanged. Revoke it otherwise."""
-        index = self.history.index
-        if row.row not in index:
-            return False
-        if same_request(index.fingerprint(row.row), row.fingerprint):
-            (old,) = self.history.read([row.row])
-            self.append(replace(old, fields=Raw(row.fields)))
-            return True
-        if not self.edited:
-            self.notify(
-                Notice(f"{row.where} has changed since it ran. It is redone, as is any other such row.")
-            )
-        self.edited += 1
-        self.revoke([row.row], "edited")
-        return False
-
-    def revoke(self, rows: list[int], why: str) -> None:
-        if rows:
-            self.append(entries.Revoked(rows, why))
-
-    def learned(self, replica: str, lessons: Lessons) -> None:
-        self.append(entries.Learned(replica, lessons))
+    @property
+    def wants_probe(self) -> bool:
+        return bool(self.unverified) and (self.streaming or not self.more_to_come)
 
     @property
     def next_incident(self) -> int:
         return max(self.history.incidents, default=0) + 1
 
-    def incident(self, replica: str, fault: Fault, prescription: Prescription, action: str) -> Incident:
-        incident = Incident(
-            number=self.next_incident,
-            at=time.time(),
-            kind=fault.kind,
-            replica=replica,
-            rank=fault.rank,
-            cause=fault.cause,
-            summary=fault.summary,
-            verdict=prescription.verdict,
-            remedy=prescription.remedy,
-            advice=prescription.advice,
-            silent_s=round(fault.silent_s, 2),
-            evidence=f"incidents/{self.next_incident:04d}",
-        )
-        cause = "" if fault.cause == "unknown" else f" [{fault.cause}]"
-        headline = f"{replica} {fault.kind.value}{cause}: {fault.summary}"
-        action += f" Remedy: {prescription.remedy}." if prescription.remedy else ""
-        rows = f"Rows in flight, the last admitted first: {', '.join(map(str, fault.rows)) or 'none'}"
-        overview = "\n".join(filter(None, (headline, action, prescription.advice, rows))) + "\n"
-        self.history.folder.write_evidence(incident.evidence, {"summary.txt": overview} | fault.evidence)
-        self.append(entries.Happened(incident))
-        evidence = short_name(self.history.folder.path / incident.evidence)
-        self.notify(Notice(f"{headline}\n  {action} Evidence: {evidence}"))
-        return incident
+    def log_path(self, replica: str) -> Path:
+        return self.history.folder.engine_log(replica)
 
-    def judge(self, finding: Finding) -> None:
-        convicted = (finding.conviction.row,) if finding.conviction else ()
-        for number in finding.incidents:
-            old = self.history.incidents.get(number)
-            if old is None:
-                continue  # lost to damage
-            # One crash may have had both a killer and too many rows in flight. The row is the news.
-            verdict = old.verdict if old.verdict is Verdict.ROW else finding.verdict
-            remedy = finding.remedy if number == finding.incidents[-1] else None
-            new = replace(old, verdict=verdict, rows=old.rows + convicted, remedy=remedy or old.remedy)
-            self.append(entries.Happened(new))
+    def requests_for(self, rows: Iterable[InputRow]) -> list[PendingRequest]:
+        """Rows that need no engine are recorded at once."""
+        requests, bad = [], []
+        for row in rows:
+            if isinstance(work := row.work, Outcome):
+                bad.append((row, work, 0))
+                continue
+            self.unfinished += 1
+            first = self._greedy.get(row.fingerprint)
+            if first and len(first.context) < _MOST_SHARERS and replace(first.request, row=row.row) == work:
+                first.context.append(row)
+                self.sharers += 1
+                continue
+            requests.append(
+                pending := PendingRequest(row.row, work, 2 * len(row.fields) + _REQUEST_BYTES, [row])
+            )
+            if _has_one_answer(work):
+                self._greedy[row.fingerprint] = pending
+        self._record(bad)
+        return requests
+
+    def on_events(self, events: list[client.PoolEvent]) -> None:
+        with self.lock:
+            try:
+                for event in () if self.closed else events:
+                    self._on_event(event)
+            except Exception as error:
+                self.fail(error)
+            if not (self.more_to_come or self.unfinished or self.unverified):
+                self._wake()
+
+    def fail(self, error: BaseException) -> None:
+        self.failure = self.failure or error
+        self._wake()
+
+    def _on_event(self, event: client.PoolEvent) -> None:
+        match event:
+            case client.Finished():
+                self._finish(event.results, unverified=event.unverified)
+            case client.Confirmed():
+                self.unverified.difference_update(_rows_of(event.requests))
+            case client.Revoked() if rows := _rows_of(event.requests):
+                self.append(entries.Revoked(rows, "corrupt"))
+                self.unverified.difference_update(rows)
+                self.finished -= len(rows)
+                self.unfinished += len(rows)
+                self.sharers += len(rows) - len(event.requests)
+            case client.Progress():
+                self._progress(event)
+            case client.Logged():
+                self.history.folder.append_engine_log(event.replica, event.text)
+            case client.Happened():
+                self._incident(event)
+            case client.Judged():
+                # A pool that another job began may have had an incident of this number before.
+                if (old := self.history.incidents.get(event.incident.number)) and old.at == event.incident.at:
+                    self.append(entries.Happened(event.incident))
+            case client.Learned():
+                self.append(entries.Learned(event.replica, event.lessons))
+            case Notice() if event.text not in self._told:
+                self._told.update([event.text] * event.once)
+                self._notify(event)
+            case client.Failed():
+                self.fail(event.error)
+
+    def _finish(self, results: list[Result], *, unverified: bool) -> None:
+        ended = [(row, outcome, pending.attempts) for pending, outcome in results for row in pending.context]
+        self._record(ended)
+        self.unfinished -= len(ended)
+        self.sharers -= len(ended) - len(results)
+        if unverified:
+            self.unverified.update([row.row for row, _, _ in ended])
+        reason = None
+        for pending, outcome in results:
+            if self._greedy.get(fingerprint := pending.context[0].fingerprint) is pending:
+                del self._greedy[fingerprint]
+            reason = self._errors.ended(outcome) or reason
+            if outcome.error and (harm := HARM_BY_CODE.get(outcome.error.code)):
+                row, folder = pending.context[0], short_name(self.history.folder.path)
+                replay = f"To see it: onward replay {folder} {row.row}"
+                self._notify(Notice(f"{row.where} {harm} the engine ({outcome.error.code.value}). {replay}"))
+        if reason:
+            raise OnwardError(reason)
+
+    def _record(self, ended: list[tuple[InputRow, Outcome, int]]) -> None:
+        if not ended:
+            return
+        finished = [
+            FinishedRow(
+                row.row, row.fingerprint, Raw(row.fields), _located(outcome, row), attempts, row.check
+            )
+            for row, outcome, attempts in ended
+        ]
+        self.append(*finished)
+        self.finished += len(finished)
+        for row in finished if self.futures else ():
+            if future := self.futures.pop(row.row, None):
+                future.set_result(row.outcome)
+
+    def _progress(self, progress: client.Progress) -> None:
+        self.replicas = progress.replicas
+        self.generated += progress.generated
+        for replica in self.replicas:
+            idle = replica.state is ReplicaState.SERVING and not replica.in_flight
+            last = self.history.shifts.get(replica.name)
+            if not last or (last.host, last.state, last.idle) != (replica.host, replica.state, idle):
+                self.append(entries.Shifted(time.time(), replica.name, replica.host, replica.state, idle))
+
+    def _incident(self, event: client.Happened) -> None:
+        incident, fault, folder = event.incident, event.fault, self.history.folder
+        cause = "" if fault.cause == "unknown" else f" [{fault.cause}]"
+        headline = f"{incident.replica} {fault.kind.value}{cause}: {fault.summary}"
+        action = event.action + (f" Remedy: {incident.remedy}." if incident.remedy else "")
+        rows = f"Rows in flight, the last admitted first: {', '.join(map(str, fault.rows)) or 'none'}"
+        overview = "\n".join(filter(None, (headline, action, incident.advice, rows))) + "\n"
+        folder.write_evidence(incident.evidence, {"summary.txt": overview} | fault.evidence)
+        self.append(entries.Happened(incident))
+        self._notify(
+            Notice(f"{headline}\n  {action} Evidence: {short_name(folder.path / incident.evidence)}")
+        )
+
+
+def _has_one_answer(request: Request) -> bool:
+    """A sampled prompt that is repeated is meant to be, and `extra` may ask for anything."""
+    return request.sampling.temperature == 0 and not request.extra
+
+
+def _rows_of(requests: list[PendingRequest]) -> list[int]:
+    return [row.row for request in requests for row in request.context]
 
 
 def _located(outcome: Outcome, row: InputRow) -> Outcome:

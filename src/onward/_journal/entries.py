@@ -1,16 +1,21 @@
-"""The journal's entries and their form on disk. Format 1: add fields with defaults, and rename nothing."""
+"""The journal's entries and their form on disk. Add fields with defaults, and rename nothing."""
 
+import struct
 import zlib
+from collections.abc import Iterator
 
 import msgspec
 from msgspec import Struct
 
 from onward._protocol.incidents import Incident, Lessons
 from onward._protocol.results import FinishedRow
+from onward._protocol.rows import InputRow
 from onward._protocol.settings import Settings
 from onward._protocol.status import JobState, ReplicaState, Times
 
-FORMAT = 1
+FORMAT = 2
+
+_ASKED = struct.Struct("<IQI")
 
 
 class _Entry(Struct, frozen=True, tag_field="is"):
@@ -32,6 +37,36 @@ class Counted(_Entry, frozen=True, tag="counted"):
     """The job has this many rows. Results beyond them, left by a longer input, are kept but not shown."""
 
     total: int
+
+
+class Asked(_Entry, frozen=True, tag="asked"):
+    """What these rows are, before they have a result. With it, a resume can tell them from new ones."""
+
+    rows: bytes  # for each: its number, its fingerprint, and the CRC-32 of its fields
+
+    @classmethod
+    def of(cls, rows: list[InputRow]) -> "Asked":
+        return cls(b"".join([_ASKED.pack(row.row, row.fingerprint, zlib.crc32(row.fields)) for row in rows]))
+
+    def unpacked(self) -> Iterator[tuple[int, int, int]]:
+        return _ASKED.iter_unpack(self.rows)
+
+
+class Moved(_Entry, frozen=True, tag="moved"):
+    """Pairs of rows exchange all that is recorded for them, one pair after another."""
+
+    pairs: bytes
+
+    @classmethod
+    def of(cls, rows: list[int]) -> "Moved":
+        return cls(struct.pack(f"<{len(rows)}I", *rows))
+
+    def unpacked(self) -> Iterator[tuple[int, int]]:
+        return struct.iter_unpack("<II", self.pairs)
+
+
+class Reordered(_Entry, frozen=True, tag="reordered"):
+    """From here on, some row has an answer that was made for another number."""
 
 
 class Revoked(_Entry, frozen=True, tag="revoked"):
@@ -79,7 +114,21 @@ class Ended(_Entry, frozen=True, tag="ended"):
     reason: str | None = None
 
 
-Entry = Began | FinishedRow | Counted | Revoked | Happened | Learned | Tallied | Checked | Shifted | Ended
+Entry = (
+    Began
+    | FinishedRow
+    | Asked
+    | Moved
+    | Reordered
+    | Counted
+    | Revoked
+    | Happened
+    | Learned
+    | Tallied
+    | Checked
+    | Shifted
+    | Ended
+)
 
 _PREFIX_BYTES = 9  # eight hex digits and a space
 _encode = msgspec.json.Encoder().encode

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from typing import BinaryIO, Generic, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from onward._journal import checkpoints, entries
 from onward._journal.checkpoints import Checkpoint
@@ -34,6 +35,7 @@ class _Fold(Generic[Index]):
         self.index = index_type()
         self.counted: int | None = None
         self.checked: entries.Checked | None = None
+        self.reordered = False
         self.incidents: dict[int, Incident] = {}
         self.lessons: dict[str, Lessons] = {}
         self.shifts: dict[str, entries.Shifted] = {}  # each replica's last, in the last run
@@ -64,6 +66,12 @@ class _Fold(Generic[Index]):
         match entry:
             case FinishedRow():
                 return self.index.add(entry, epoch, offset)
+            case entries.Asked():
+                return self.index.ask(entry.unpacked())
+            case entries.Moved():
+                return self.index.swap(entry.unpacked())
+            case entries.Reordered():
+                self.reordered = True
             case entries.Revoked():
                 for row in entry.rows:
                     self.index.remove(row)
@@ -193,12 +201,12 @@ class History(_Fold[RowIndex]):
                     )
                 files[epoch].seek(offset)
                 entry = from_line(files[epoch].readline())
-                if not isinstance(entry, FinishedRow) or entry.row != row:
+                if not isinstance(entry, FinishedRow) or entry.fingerprint != self.index.fingerprint(row):
                     raise OnwardError(
                         f"{self.folder.segment(epoch)} changed while it was being read. "
                         "Run the job again to redo the rows that were lost."
                     )
-                yield entry
+                yield entry if entry.row == row else replace(entry, row=row)
 
     def checkpoint(self) -> Checkpoint:
         return Checkpoint(

@@ -2,7 +2,7 @@
 
 import zlib
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, MutableSequence
 from itertools import compress, count
 
 from onward._protocol.repetition import is_looping
@@ -21,7 +21,9 @@ _CUT_OFFS = (_CUT_OFF, _LOOPING, _THINKING, _LOOPING_THINKING)
 _ANSWERS = (_OK, *_CUT_OFFS)
 _OFFSET_BITS = 44  # 16 TiB a segment, and a million runs
 _IS_ERROR = bytes(mark in _ERRORS.values() for mark in range(256))
-_IS_NO_ANSWER = bytes(mark not in _ANSWERS for mark in range(256))
+_IS_CUT_OFF = bytes(mark in _CUT_OFFS for mark in range(256))
+_IS_FINISHED = bytes(mark != _PENDING for mark in range(256))
+_IS_BAD_IMAGE = bytes(mark == _ERRORS[ErrorCode.BAD_IMAGE] for mark in range(256))
 
 
 class RowMarks:
@@ -30,8 +32,9 @@ class RowMarks:
     def __init__(self) -> None:
         self.changed_blocks: set[int] = set()
         self.mark_counts = [0] * _MARKS  # that of the pending means nothing
-        self.length = 0  # one more than the highest row ever finished
+        self.length = 0  # one more than the highest row ever asked or finished
         self._marks = bytearray()
+        self._swapped: list[MutableSequence[int]] = [self._marks]
 
     def __len__(self) -> int:
         return self.length
@@ -41,8 +44,8 @@ class RowMarks:
 
     def add(self, finished: FinishedRow, epoch: int, offset: int) -> None:
         row, outcome = finished.row, finished.outcome
-        if row >= len(self._marks):
-            self._grow(row // BLOCK_ROWS)
+        if row >= self.length:
+            self._reach(row)
         if outcome.error:
             self._mark(row, _ERRORS[outcome.error.code])
         elif outcome.finish_reason == "length":
@@ -51,12 +54,33 @@ class RowMarks:
             self._mark(row, looping if is_looping(outcome) else plain)
         else:
             self._mark(row, _OK)
-        if row >= self.length:
-            self.length = row + 1
 
     def remove(self, row: int) -> None:
         if row in self:
             self._mark(row, _PENDING)
+
+    def ask(self, rows: Iterable[tuple[int, int, int]]) -> None:
+        for row, _, _ in rows:
+            self._reach(row)
+            self.remove(row)
+
+    def swap(self, pairs: Iterable[tuple[int, int]]) -> None:
+        for one, other in pairs:
+            if one >= self.length or other >= self.length:
+                self._reach(max(one, other))
+            for column in self._swapped:
+                column[one], column[other] = column[other], column[one]
+            self.changed_blocks.add(one // BLOCK_ROWS)
+            self.changed_blocks.add(other // BLOCK_ROWS)
+
+    def finished_flags(self, start: int, stop: int) -> bytearray:
+        return self._marks[start:stop].translate(_IS_FINISHED).ljust(stop - start, b"\0")
+
+    def has_failed(self, row: int) -> bool:
+        return bool(_IS_ERROR[self._marks[row]])
+
+    def cut_off_rows(self) -> Iterator[int]:
+        return compress(count(), self._marks.translate(_IS_CUT_OFF))
 
     def finished_rows(self, total: int) -> Iterator[int]:
         return compress(count(), self._marks[:total])
@@ -94,6 +118,11 @@ class RowMarks:
         self._grow(block)
         self._marks[_rows_of(block)] = marks
 
+    def _reach(self, row: int) -> None:
+        if row >= len(self._marks):
+            self._grow(row // BLOCK_ROWS)
+        self.length = max(self.length, row + 1)
+
     def _grow(self, block: int) -> None:
         self._marks.extend(bytes(max(0, _rows_of(block).stop - len(self._marks))))
 
@@ -117,6 +146,7 @@ class RowIndex(RowMarks):
             array("Q"),
             array("I"),
         )
+        self._swapped += self._columns
 
     def add(self, finished: FinishedRow, epoch: int, offset: int) -> None:
         row = finished.row
@@ -127,6 +157,19 @@ class RowIndex(RowMarks):
         self._field_sums[row] = zlib.crc32(finished.fields)
         super().add(finished, epoch, offset)
 
+    def ask(self, rows: Iterable[tuple[int, int, int]]) -> None:
+        asked, marks = list(rows), self._marks
+        self._reach(max(asked)[0])
+        self.changed_blocks.update([row // BLOCK_ROWS for row, _, _ in asked])
+        for row, fingerprint, fields_sum in asked:
+            self._fingerprints[row], self._field_sums[row] = fingerprint, fields_sum
+            if marks[row]:
+                self.remove(row)
+
+    def requests(self) -> tuple["array[int]", "array[int]"]:
+        """Copies of each row's fingerprint, which is 0 if it is not known, and of the sums of its fields."""
+        return self._fingerprints[: self.length], self._field_sums[: self.length]
+
     def place(self, row: int) -> tuple[int, int]:
         """Its segment's epoch, and its offset there."""
         return divmod(self._places[row], 1 << _OFFSET_BITS)
@@ -134,14 +177,14 @@ class RowIndex(RowMarks):
     def fingerprint(self, row: int) -> int:
         return self._fingerprints[row]
 
-    def has_fields(self, row: int, fields: bytes) -> bool:
-        return self._field_sums[row] == zlib.crc32(fields)
+    def fields_sum(self, row: int) -> int:
+        return self._field_sums[row]
 
     def to_read_again(self, rows: int) -> bytearray:
-        """A flag for each of the first `rows`: set unless it has an answer that rests on the input alone."""
-        flags = self._marks[: min(rows, self.length)].translate(_IS_NO_ANSWER)
+        """A flag for each of the first `rows`: set if its result rests on a file beside the input."""
+        flags = self._marks[: min(rows, self.length)].translate(_IS_BAD_IMAGE)
         for row in compress(range(len(flags)), map(IMAGE_MASK.__and__, self._fingerprints)):
-            flags[row] = True
+            flags[row] = row in self
         return flags
 
     def blocks(self) -> range:

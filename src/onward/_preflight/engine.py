@@ -60,14 +60,16 @@ def resolve(settings: Settings, *, has_gpu: bool | None = None) -> Resolved:
     return Resolved(settings, has_chat_template, choice)
 
 
-def fit(settings: Settings, requests: Sequence[Request]) -> Settings:
-    """Settings with which the engine can serve requests like these, such as with their adapters loaded.
+def fitted(settings: Settings, requests: Sequence[Request]) -> Settings:
+    """Settings with which the engine can serve requests like these, such as with their adapters loaded."""
+    return recipe_for(settings).fitted(requests) if settings.engine.name in SERVERS and requests else settings
 
-    They are returned unchanged if they will do. Raises OnwardError if the engine can serve none of them.
-    """
+
+def fit(settings: Settings, requests: Sequence[Request]) -> Settings:
+    """The same, but it raises OnwardError if the engine can serve none of them."""
     if settings.engine.name not in SERVERS or not requests:
         return settings
-    settings = recipe_for(settings).fitted(requests)
+    settings = fitted(settings, requests)
     dialect = dialect_for(settings)
     if all(map(dialect.objection, requests)):
         reason = str(dialect.objection(requests[0])).rstrip(".")

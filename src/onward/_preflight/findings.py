@@ -31,6 +31,10 @@ class Finding(Struct, frozen=True):
     def fatal(self) -> bool:
         return self.level is Level.FATAL
 
+    @property
+    def line(self) -> str:
+        return f"{self.text} {self.fix}".strip()
+
 
 def fine(text: str) -> Finding:
     return Finding(Level.OK, text)

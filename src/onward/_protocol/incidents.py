@@ -3,12 +3,16 @@
 `Incident` and `Lessons` are stored in job folders: add fields with defaults, and rename nothing.
 """
 
+from collections.abc import Callable
 from enum import Enum
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from onward._protocol.remedies import Remedy
 from onward._protocol.results import ErrorCode
+
+NODE_LOST = "node-lost"  # as a cause
 
 
 class Kind(str, Enum):
@@ -90,3 +94,17 @@ class Lessons(Struct, kw_only=True):
     unexplained: int = 0  # failures that did not recur
     load_limit: int | None = None  # rows in flight, lowered after an experiment
     remedies: list[Applied] = []  # those in force
+
+    def suspects(self) -> set[int]:
+        """The rows that must not be run in the ordinary way."""
+        return {row for trial in self.trials for row in trial.rows} | {each.row for each in self.accused}
+
+    def renumbered(self, new_row: Callable[[int], int | None]) -> "Lessons":
+        """Without the suspects that have no new number."""
+        trials = [
+            replace(trial, rows=[row for row in map(new_row, trial.rows) if row is not None])
+            for trial in self.trials
+        ]
+        accused = [replace(each, row=row) for each in self.accused if (row := new_row(each.row)) is not None]
+        trials = [trial for trial in trials if trial.rows]
+        return replace(self, trials=trials, accused=accused, remedies=list(self.remedies))

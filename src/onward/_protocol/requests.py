@@ -11,6 +11,8 @@ Message = dict[str, Any]
 # The variables by which chat templates switch thinking off: Qwen's and GLM's, and DeepSeek's and Granite's.
 THINKING_OFF = {"enable_thinking": False, "thinking": False}
 
+ROWS_PER_CLIENT = 1 << 40  # a pool that serves several jobs adds a multiple of this to each one's rows
+
 _CHARS_PER_TOKEN = 4
 
 TokenId = Annotated[int, Meta(ge=0, le=2**31)]

@@ -19,6 +19,12 @@ class ErrorCode(str, Enum):
     REFUSED = "refused"  # by the model, where a server says so
 
 
+HARM_BY_CODE = {
+    ErrorCode.KILLS_ENGINE: "breaks",
+    ErrorCode.STALLS_ENGINE: "stalls",
+}  # what the row does to it
+
+
 class Failure(Struct, frozen=True):
     code: ErrorCode
     message: str
@@ -87,7 +93,7 @@ class RowError(Exception):
         self.outcome = Outcome.failed(code, message)
 
 
-class FinishedRow(Struct, frozen=True, tag="row", tag_field="is", gc=False):
+class FinishedRow(Struct, frozen=True, tag="row", tag_field="is", omit_defaults=True, gc=False):
     """Holds the row's own fields too, so that a job folder can be exported without its inputs."""
 
     row: int
@@ -95,3 +101,4 @@ class FinishedRow(Struct, frozen=True, tag="row", tag_field="is", gc=False):
     fields: Raw  # one line of strict JSON, always an object
     outcome: Outcome
     attempts: int
+    check: int = 0  # as in `InputRow`

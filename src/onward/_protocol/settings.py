@@ -1,13 +1,20 @@
 """A job's settings. These are stored in job folders: add fields with defaults, and rename nothing."""
 
+from enum import Enum
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from onward._protocol.remedies import Remedy
 from onward._protocol.requests import Sampling
 
 SIMULATED = "none (the sim engine)"  # as `Task.weights`
+
+
+class JobKind(str, Enum):
+    ROWS = "rows"  # of an input
+    CALLS = "calls"  # requests that a script or an evaluation built
 
 
 class Task(Struct, frozen=True, kw_only=True):
@@ -29,6 +36,14 @@ class Task(Struct, frozen=True, kw_only=True):
     logprobs: int | None = None  # how many of the likeliest tokens to give beside each one taken
     no_thinking: bool = False
     splits_reasoning: bool = False  # from the answer; a job goes on as it began
+
+    def with_seed(self, seed: int | None) -> "Task":
+        """The user's own seed wins."""
+        return (
+            self
+            if self.sampling.seed is not None
+            else replace(self, sampling=replace(self.sampling, seed=seed))
+        )
 
 
 class EngineSettings(Struct, frozen=True, kw_only=True):
@@ -68,3 +83,4 @@ class Settings(Struct, frozen=True, kw_only=True):
     output: str | None = None
     response_field: str | None = None
     limit: int | None = None
+    kind: JobKind | None = None  # format 1 does not say

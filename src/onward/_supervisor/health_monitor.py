@@ -8,6 +8,7 @@ import psutil
 from onward._diagnosis.endings import cause_of_exit, count_oom_kills, describe_exit
 from onward._engines.interface import Meter
 from onward._protocol.incidents import Fault, Kind
+from onward._protocol.requests import ROWS_PER_CLIENT
 from onward._supervisor import compilers, gauges
 from onward._supervisor.prober import Prober
 from onward._supervisor.processes import Exit, ProcessTree
@@ -114,7 +115,7 @@ class HealthMonitor:
         return Fault(kind=Kind.STALL, cause="engine-stall", summary=summary, silent_s=silent_s)
 
     def _stuck(self, rows: list[int], engine_silent_s: float = 0.0) -> Fault:
-        which = f"row {rows[0]} is" if len(rows) == 1 else f"{len(rows)} rows are"
+        which = f"row {rows[0] % ROWS_PER_CLIENT} is" if len(rows) == 1 else f"{len(rows)} rows are"
         return Fault(
             kind=Kind.STALL,
             cause="engine-stall",

@@ -4,15 +4,17 @@ import glob
 import os
 import re
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NoReturn
 
 from onward._data.inputs.formats import KNOWN_TYPES, format_of, short_name
+from onward._data.inputs.sources import read_files
 from onward._protocol.errors import OnwardError
 from onward._protocol.paths import expand_home
 
 _JOB_FOLDER = re.compile(r".*\.job(\..*)?", re.DOTALL)
+_SUMMARY = re.compile(r"onward(_\d+)?\.row")
 _WILDCARD = re.compile(r"[*?[]")
 # What sits beside data under a data file's suffix: notes, and the indexes of data set libraries.
 _NOT_DATA = re.compile(
@@ -40,6 +42,32 @@ def find_files(patterns: Sequence[str | Path], ours: Sequence[Path]) -> list[Pat
             _check(file, outputs)
         files += found
     return files
+
+
+def own_exports(files: Sequence[Path], patterns: Sequence[str], earlier: Collection[str]) -> list[Path]:
+    """The outputs that have appeared among a job's inputs since its `earlier` ones, such as a partial export.
+
+    A file that is named in full is meant, and so is one that is no more of an output than the others.
+    """
+    meant = {*map(_absolute, patterns), *map(Path, earlier)}
+    new = {file: _summaries(file) for file in files if file not in meant}
+    if not any(new.values()):
+        return []
+    usual = next((_summaries(file) for file in files if file in meant), min(new.values()))
+    return [file for file, summaries in new.items() if summaries > usual]
+
+
+def _summaries(file: Path) -> int:
+    """How many jobs have added their `onward` field to its first row."""
+    try:
+        values = next((row.values for row in read_files([file])), {})
+    except OnwardError:
+        return 0  # the survey will say why
+    names = [
+        f"{name}.row" if isinstance(value, dict) and "row" in value else name
+        for name, value in values.items()
+    ]
+    return sum(map(bool, map(_SUMMARY.fullmatch, names)))
 
 
 def _absolute(pattern: str | Path) -> Path:

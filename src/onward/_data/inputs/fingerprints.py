@@ -7,7 +7,8 @@ the forms below are fixed: a new part may be added, but only for rows that have 
 import json
 from collections.abc import Sequence
 from hashlib import blake2b
-from typing import Any
+from typing import Any, NamedTuple
+from zlib import crc32
 
 from onward._data.inputs.shapes import Ask
 from onward._protocol.rows import IMAGE_BITS, IMAGE_MASK
@@ -15,12 +16,20 @@ from onward._protocol.rows import IMAGE_BITS, IMAGE_MASK
 _REQUEST_BYTES = (64 - IMAGE_BITS) // 8
 
 
-def of_prompt(prompt: str) -> int:
+class Identity(NamedTuple):
+    """The fields of `InputRow` that have these names."""
+
+    fingerprint: int
+    check: int
+    former_fingerprint: int = 0
+
+
+def of_prompt(prompt: str) -> Identity:
     """Equal to `of_ask` for a row that has nothing else."""
-    return _hash(b"prompt:" + prompt.encode())
+    return Identity(_hash(data := b"prompt:" + prompt.encode()), crc32(data))
 
 
-def of_ask(ask: Ask, image_sizes: Sequence[int | None]) -> int:
+def of_ask(ask: Ask, image_sizes: Sequence[int | None], adapter_digest: str | None) -> Identity:
     parts = {
         "prompt": ask.prompt,
         "messages": ask.messages,
@@ -38,17 +47,21 @@ def of_ask(ask: Ask, image_sizes: Sequence[int | None]) -> int:
     parts = {name: part for name, part in parts.items() if part}
     if ask.prompt and len(parts) == 1:
         return of_prompt(ask.prompt)
-    return _hash(b"request:" + _canonical(parts)) | _of_sizes(image_sizes)
+    request = _hash(data := b"request:" + _canonical(parts))
+    former = request | _of_files(image_sizes)
+    if adapter_digest is None:
+        return Identity(former, crc32(data))
+    return Identity(request | _of_files([*image_sizes, adapter_digest]), crc32(data), former)
 
 
-def of_bad_row(fields: bytes, message: str) -> int:
-    return _hash(b"bad:" + _canonical([json.loads(fields), message]))
+def of_bad_row(fields: bytes, message: str) -> Identity:
+    return Identity(_hash(data := b"bad:" + _canonical([json.loads(fields), message])), crc32(data))
 
 
-def _of_sizes(sizes: Sequence[int | None]) -> int:
-    if None in sizes or not any(sizes):
+def _of_files(marks: Sequence[int | str | None]) -> int:
+    if None in marks or not any(marks):
         return 0
-    return (_hash(b"sizes:" + _canonical(sizes)) >> IMAGE_BITS) % IMAGE_MASK + 1
+    return (_hash(b"sizes:" + _canonical(marks)) >> IMAGE_BITS) % IMAGE_MASK + 1
 
 
 def _canonical(value: Any) -> bytes:

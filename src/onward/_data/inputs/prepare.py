@@ -1,6 +1,7 @@
 """Turn a row that was read into a request, under the job's task."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -29,18 +30,25 @@ _OPTIONS_AND_SHAPES = _OPTIONS | {"messages", "conversations", "body", "system"}
 
 
 class Preparer:
-    def __init__(self, task: Task, *, has_chat_template: bool | None) -> None:
-        """`has_chat_template` is None where it is not known, as with a URL."""
+    def __init__(
+        self,
+        task: Task,
+        *,
+        has_chat_template: bool | None,
+        digest_of: Callable[[str], str | None] = lambda _: None,
+    ) -> None:
+        """`has_chat_template` is None where it is not known, as with a URL. `digest_of` is for adapters."""
         if task.raw and task.system:
             raise UsageError("--system needs the chat template, which --raw turns off. Put it in --prompt.")
         if task.raw and (task.tools or task.no_thinking):
             option = "--tools" if task.tools else "--no-thinking"
             raise UsageError(f"{option} needs the chat template, which --raw turns off.")
         self.task = task
+        self._digest_of = digest_of
         self.has_chat_template = has_chat_template
         self._prompt = _compile(task.prompt, "--prompt")
         self._system = _compile(task.system, "--system")
-        self._sampling = RowSampling(task.sampling, seeded=task.seeded)
+        self._sampling = RowSampling(task)
         self._params = Params(
             tools=task.tools,
             logprobs=task.logprobs is not None or None,
@@ -59,14 +67,15 @@ class Preparer:
         """A row's own faults become its outcome. Raises only NoChatTemplateError."""
         work: Request | Outcome
         try:
-            work, fingerprint = self.request(row, source)
+            work, identity = self.request(row, source)
         except BadRow as fault:
             work = Outcome.failed(ErrorCode.BAD_ROW, f"{source.where}: {fault}")
-            fingerprint = fingerprints.of_bad_row(source.fields, str(fault))
-        return InputRow(row, fingerprint, source.fields, source.where, work)
+            identity = fingerprints.of_bad_row(source.fields, str(fault))
+        fingerprint, check, former = identity
+        return InputRow(row, fingerprint, source.fields, source.where, work, check, former)
 
-    def request(self, row: int, source: SourceRow) -> tuple[Request, int]:
-        """The request and its fingerprint. Raises BadRow."""
+    def request(self, row: int, source: SourceRow) -> tuple[Request, fingerprints.Identity]:
+        """Raises BadRow."""
         if source.fault:
             raise BadRow(source.fault)
         if prompt := self._plain_prompt(source):
@@ -99,7 +108,8 @@ class Preparer:
             chosen=tuple(params.sampling),
         )
         _check_sendable(request)
-        return request, fingerprints.of_ask(ask, [size for _, size in found])
+        digest = self._digest_of(request.adapter) if ask.adapter and request.adapter else None
+        return request, fingerprints.of_ask(ask, [size for _, size in found], digest)
 
     def _plain_prompt(self, source: SourceRow) -> str | None:
         """A short cut for the commonest rows. The long way gives the same request."""

@@ -19,7 +19,7 @@ from onward._protocol.errors import OnwardError
 __all__ = ["SourceRow", "count_rows", "read_files", "read_objects"]
 
 
-def read_files(files: Iterable[Path], flags: bytes = b"") -> Iterator[SourceRow]:
+def read_files(files: Iterable[Path], flags: Iterable[int] = ()) -> Iterator[SourceRow]:
     """Leaves out the rows whose flag is 0. Raises OnwardError if a file cannot be read at all."""
     wanted = chain(flags, repeat(True))
     for path in files:

@@ -1,24 +1,24 @@
 """All of a model's recorded requests as one job. They stay on disk, and pass through memory as needed."""
 
-import dataclasses
 import queue
-import time
-from array import array
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Iterator
 
 import msgspec
 from msgspec.structs import replace
 
 from onward._data.inputs.formats import short_name
 from onward._frontends.evaluation.subjects import Benchmark
-from onward._job.calls import CallFeed, Numbering, resume_calls
-from onward._job.plan import Plan
-from onward._job.recorder import Notice, Notify
+from onward._frontends.run.batches import in_batches
+from onward._job.calls import CallRows
+from onward._job.job import Job
+from onward._job.matching import Matcher
 from onward._job.resume import SettingsChangedError, resume
-from onward._job.run import Run
 from onward._journal.history import History
 from onward._preflight.engine import fit
+from onward._preflight.plan import Plan
 from onward._protocol.errors import OnwardError
+from onward._protocol.notices import Notice, Notify
 from onward._protocol.requests import Request
 from onward._protocol.rows import InputRow
 from onward._views.progress import say, show_progress
@@ -32,81 +32,31 @@ _ANY_MODEL = ""  # the job's settings tell models apart, so its rows need not
 _decode = msgspec.json.Decoder(Request).decode
 
 
-class _RecordedFeed(CallFeed):
-    def __init__(self, wake: Callable[[], None]) -> None:
-        super().__init__(wake)
-        self._unread: Iterator[InputRow] | None = None
-
-    def open(self, rows: Iterator[InputRow], total: int) -> None:
-        self.rows_seen = self.total = total
-        self._unread = rows
-        self.wake()
-
-    def take(self) -> InputRow | None:
-        if self._unread is None or self.exhausted:
-            return None
-        if (row := next(self._unread, None)) is None:
-            self.close()
-        return row
-
-
-class _Places:
-    """Where a benchmark's requests are in the job, which knows them by their content."""
-
-    def __init__(self, numbering: Numbering, benchmark: Benchmark) -> None:
-        self._numbering, self._benchmark = numbering, benchmark
-        self.rows, self._fingerprints = array("q"), array("Q")
-        for request in _requests(benchmark):
-            numbered = numbering.row_for(request, None)
-            self.rows.append(numbered.row)
-            self._fingerprints.append(numbered.fingerprint)
-
-    def unanswered(self, history: History) -> Iterator[InputRow]:
-        """Finished rows are not even parsed, since the coordinator's loop waits for this."""
-        with self._benchmark.requests.open("rb") as lines:
-            for line, row, fingerprint in zip(lines, self.rows, self._fingerprints, strict=True):
-                if row not in history.index:
-                    request = _decode(line)
-                    where = f"{self._benchmark.name} row {request.row}"
-                    fields = self._numbering.row_for(request, None).fields
-                    yield InputRow(row, fingerprint, fields, where, replace(request, row=row))
-
-    def hand_out(self, history: History) -> None:
-        if not all(row in history.index for row in self.rows):
-            self._benchmark.problem = "Not all of its rows are answered. Resume with -r, and without -m eval."
-            return
-        with self._benchmark.answers.open("wb") as file:
-            file.writelines(msgspec.json.encode(each.outcome) + b"\n" for each in history.read(self.rows))
-
-
 def answer(plan: Plan, benchmarks: list[Benchmark], alert: Notify) -> OnwardError | None:
     """Run the job, and then hand out its answers. Return what stopped it early, if anything did."""
     notices: queue.SimpleQueue[Notice] = queue.SimpleQueue()
-    first_requests = [next(_requests(benchmark)) for benchmark in benchmarks]
-    plan = dataclasses.replace(plan, settings=fit(plan.settings, first_requests))
+    plan.settings = fit(plan.settings, [next(_requests(plan, benchmark)) for benchmark in benchmarks])
     try:
-        job, feed = _open(plan, notices.put)
+        job = Job(plan, notices.put)
     except SettingsChangedError:
         say(f"The answers in {short_name(plan.folder.path)} are another model's, so none is reused.")
-        job, feed = _open(dataclasses.replace(plan, fresh=True), notices.put)
+        plan.fresh = True
+        job = Job(plan, notices.put)
     try:
-        history, numbering = job.history, Numbering(job.history, _ANY_MODEL)
-        places = [_Places(numbering, benchmark) for benchmark in benchmarks]
-        if done := sum(row in history.index for each in places for row in each.rows):
+        for rows in in_batches(_rows(plan, benchmarks)):
+            job.match(rows)
+        job.expect(job.matched)
+        if done := job.compare(job.matched).kept:
             say(f"Resuming {short_name(plan.folder.path)}, which has {counted(done, 'row')} of these done.")
-        total = numbering.total
-        feed.open((row for each in places for row in each.unanswered(history)), total)
+        threading.Thread(target=_feed, args=(job, benchmarks), name="onward-feed", daemon=True).start()
         _follow(job, notices, alert)
     finally:
-        job.interrupt()
-        job.wait(_STOP_LIMIT_S)
-    say(
-        "\n".join(outcome_lines(replace(job.status, cut_off=0, cut_off_thinking=0)))
-    )  # cut-offs are shown with each score
+        job.stop(_STOP_LIMIT_S)
+    status = replace(job.status, cut_off=0, cut_off_thinking=0)  # those are shown with each score
+    say("\n".join(outcome_lines(status)))
     if (error := job.error) is not None and not isinstance(error, OnwardError):
         raise error
-    for each in places:
-        each.hand_out(history)
+    _hand_out(job.history, benchmarks)
     return error
 
 
@@ -114,26 +64,27 @@ def recall(plan: Plan, benchmarks: list[Benchmark]) -> None:
     """Hand out the answers that the job has, and leave it as it is."""
     history = History(plan.folder) if plan.folder.journal.is_dir() else None
     try:
-        if history is None or resume(history, plan.settings.task).void_rows:
+        if history is None or any(each.why == "settings" for each in resume(history, plan).revoked):
             raise SettingsChangedError
     except SettingsChangedError:
         raise OnwardError("This run has no answers of this model. Leave out -m eval.") from None
-    numbering = Numbering(history, _ANY_MODEL)
-    for benchmark in benchmarks:
-        _Places(numbering, benchmark).hand_out(history)
+    matcher = Matcher.in_memory(history, are_calls=True)
+    for rows in in_batches(_rows(plan, benchmarks)):
+        matcher.match(rows)
+    _hand_out(history, benchmarks)
 
 
-def _open(plan: Plan, notify: Notify) -> tuple[Run, _RecordedFeed]:
-    feeds: list[_RecordedFeed] = []
+def _feed(job: Job, benchmarks: list[Benchmark]) -> None:
+    try:
+        for rows in in_batches(_rows(job.plan, benchmarks)):
+            job.wait_for_room()
+            job.submit(rows, more_at_hand=True)
+        job.end_input()
+    except Exception as error:
+        job.end_input(error)
 
-    def keep_feed(wake: Callable[[], None]) -> _RecordedFeed:
-        feeds.append(_RecordedFeed(wake))
-        return feeds[0]
 
-    return Run(plan, notify, began_at=time.monotonic(), resume=resume_calls, make_feed=keep_feed), feeds[0]
-
-
-def _follow(job: Run, notices: "queue.SimpleQueue[Notice]", alert: Notify) -> None:
+def _follow(job: Job, notices: "queue.SimpleQueue[Notice]", alert: Notify) -> None:
     with show_progress() as progress:
         while True:
             ended = job.wait(_REFRESH_S)
@@ -146,6 +97,27 @@ def _follow(job: Run, notices: "queue.SimpleQueue[Notice]", alert: Notify) -> No
             progress.update(job.status)
 
 
-def _requests(benchmark: Benchmark) -> Iterator[Request]:
+def _hand_out(history: History, benchmarks: list[Benchmark]) -> None:
+    rows = range(0)
+    for benchmark in benchmarks:
+        with benchmark.requests.open("rb") as lines:
+            rows = range(rows.stop, rows.stop + sum(1 for _ in lines))
+        if not all(row in history.index for row in rows):
+            benchmark.problem = "Not all of its rows are answered. Resume with -r, and without -m eval."
+            continue
+        with benchmark.answers.open("wb") as file:
+            file.writelines(msgspec.json.encode(each.outcome) + b"\n" for each in history.read(rows))
+
+
+def _rows(plan: Plan, benchmarks: list[Benchmark]) -> Iterator[InputRow]:
+    rows = CallRows(_ANY_MODEL)
+    for benchmark in benchmarks:
+        for request in _requests(plan, benchmark):
+            yield rows.row_for(
+                request, request.adapter and "the job's", f"{benchmark.name} row {request.row}"
+            )
+
+
+def _requests(plan: Plan, benchmark: Benchmark) -> Iterator[Request]:
     with benchmark.requests.open("rb") as lines:
-        yield from map(_decode, lines)
+        yield from (replace(_decode(line), adapter=plan.settings.task.adapter) for line in lines)

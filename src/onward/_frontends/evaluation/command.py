@@ -16,8 +16,9 @@ from onward._frontends.evaluation.folder import choose_folder
 from onward._frontends.evaluation.opencompass import OpenCompass, Order
 from onward._frontends.evaluation.replies import Config
 from onward._frontends.evaluation.subjects import problem_lines
-from onward._job.options import Options, engine_of
+from onward._preflight.settings import engine_of
 from onward._protocol.errors import OnwardError
+from onward._protocol.options import Options
 from onward._supervisor.startup import QUIET_LIMIT_S
 from onward._views.progress import say
 from onward._views.webhook import Webhook

@@ -18,8 +18,8 @@ from onward._frontends.evaluation.opencompass import OpenCompass, Order, Reply
 from onward._frontends.evaluation.planning import plan_job
 from onward._frontends.evaluation.replies import Listing, Needs, Recorded, Replayed, Summary
 from onward._frontends.evaluation.subjects import Benchmark, Model, problem_lines
-from onward._job.recorder import Notify
 from onward._protocol.errors import OnwardError, UsageError
+from onward._protocol.notices import Notify
 from onward._views.progress import say
 from onward._views.words import counted
 

@@ -4,7 +4,9 @@ import argparse
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from onward._protocol import options
 from onward._protocol.errors import UsageError
+from onward._protocol.options import ENGINE_FLAGS, flag
 
 _MANY, _ONE, _SWITCH = {"nargs": "+"}, dict[str, Any](), {"action": "store_true", "default": None}
 _NUMBER = {"type": int, "metavar": "N"}
@@ -50,22 +52,16 @@ _WITHOUT_EFFECT: dict[str, dict[str, Any]] = {
     "--config-verbose": _SWITCH,
     "--no-batch-padding": _SWITCH,
 }
-_OF_THE_JOB: dict[str, dict[str, Any]] = {
-    "--engine": {"metavar": "E"},
-    "--engine-python": {"metavar": "PATH"},
-    "--engine-arg": {"action": "append", "metavar": "ARG"},
-    "--engine-command": {"metavar": '"CMD {port}"'},
-    "--dtype": {"metavar": "TYPE"},
-    "--max-model-len": _NUMBER,
-    "--tp": _NUMBER,
-    "--replicas": _NUMBER,
-    "--ray": {"metavar": "ADDRESS"},
-    "--concurrency": _NUMBER,
-    "--stall-timeout": {"type": float, "metavar": "S"},
-    "--start-timeout": {"type": float, "metavar": "S", "help": "Also how long OpenCompass may show no life."},
-    "--probes": {"action": argparse.BooleanOptionalAction},
-    "--retry-failed": _SWITCH,
+_BY_KIND: dict[type, dict[str, Any]] = {
+    list: {"action": "append"},
+    bool: {"action": argparse.BooleanOptionalAction},
 }
+_OF_THE_JOB = {
+    flag(each.name): _BY_KIND.get(each.kind, {"type": each.kind})
+    | {"help": each.help}
+    | ({"metavar": each.metavar} if each.metavar else {})
+    for each in ENGINE_FLAGS
+} | {"--retry-failed": _SWITCH}
 _ADVICE = {
     "--slurm": "Run `onward eval` inside the allocation, or give --ray.",
     "--dlc": "Run `onward eval` inside the DLC job, or give --ray.",
@@ -102,7 +98,7 @@ def parse_flags(argv: list[str]) -> Flags:
         name = unknown[0].partition("=")[0]
         raise UsageError(f"`onward eval` has no {name}. {_ADVICE.get(name, 'See `onward eval --help`.')}")
     _check(given)
-    job = {_attribute(name): value for name, value in _given(given, _OF_THE_JOB).items()}
+    job = options.given({_attribute(name): value for name, value in _given(given, _OF_THE_JOB).items()})
     words = [word for name, value in _given(given, _PASSED_ON).items() for word in _words(name, value)]
     return Flags(
         for_opencompass=[given.config, *words] if given.config else words,

@@ -1,6 +1,5 @@
 """A model's config, as the plan of a job."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,16 +7,18 @@ from typing import Any
 from onward._engines.embedded.architectures import context_length, has_rotary_positions
 from onward._frontends.evaluation.replies import Needs, Recorded
 from onward._frontends.scripts.engine_args import EngineArgs, translate
-from onward._job.options import Options
-from onward._job.plan import Plan, make_plan
+from onward._preflight.checks import plan_calls
+from onward._preflight.plan import Plan
 from onward._protocol.errors import OnwardError
+from onward._protocol.options import Options
 
 
 def plan_job(needs: Needs, recorded: Sequence[Recorded], given: Mapping[str, Any], job: Path) -> Plan:
     """`given` holds the user's keywords of `Options`, which win over the config. Raises OnwardError."""
     options, notes = options_for(needs, recorded, {**given, "job": job})
-    plan = make_plan([], options)
-    return dataclasses.replace(plan, notes=[*notes, *plan.notes])
+    plan = plan_calls(options)
+    plan.notes[:0] = notes
+    return plan
 
 
 def options_for(

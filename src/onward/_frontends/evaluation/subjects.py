@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from onward._frontends.evaluation.replies import Recorded
-from onward._job.plan import Plan
+from onward._preflight.plan import Plan
 
 _NAMED_BENCHMARKS = 4
 

@@ -6,10 +6,11 @@ import json
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import MISSING, Field, dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, get_args, get_origin
 
 from onward._protocol.errors import UsageError
+from onward._protocol.options import ENGINE_FLAGS, JOB_FLAGS, given
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _FLAG = re.compile(r"--?([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
@@ -50,18 +51,20 @@ class Flags:
     video_fps: float = _flag(2.0, "Unused, since videos are not supported.")
     video_maxlen: int = _flag(128, "Likewise.")
     batch_size: int = _flag(1024, "Rows that are prepared at a time.")
-
-    job: str | None = _flag(None, "The job folder. [default: SAVE_NAME.job]")
-    fresh: bool = _flag(False, "This and those below are as for `onward run`.")
-    engine: str | None = _flag(None, "")
-    engine_python: str | None = _flag(None, "")
-    engine_arg: list[str] = field(default_factory=list, metadata={"help": "Repeatable."})
-    engine_command: str | None = _flag(None, "")
-    tp: int | None = _flag(None, "[default: all visible GPUs]")
-    stall_timeout: float | None = _flag(None, "")
+    options: dict[str, Any] = field(default_factory=dict)  # Onward's own, as keywords of `Options`
 
 
-_FIELDS = {each.name: each for each in fields(Flags)}
+_FIELDS = {each.name: each for each in fields(Flags) if each.name != "options"}
+_OWN_FLAGS = {
+    each.name: each
+    for each in (*JOB_FLAGS, *ENGINE_FLAGS)
+    if each in ENGINE_FLAGS or each.name in ("job", "fresh")
+}
+_OWN_DEFAULTS = {"job": "SAVE_NAME.job", "tp": "all visible GPUs", "replicas": "1"}
+_TYPES: dict[str, Any] = {name: each.type for name, each in _FIELDS.items()}
+_TYPES |= {
+    name: each.kind if each.kind in (bool, list) else each.kind | None for name, each in _OWN_FLAGS.items()
+}
 
 
 def usage() -> str:
@@ -71,6 +74,14 @@ def usage() -> str:
         default = "" if each.default in (None, MISSING) else f"[default: {each.default}]"
         about = f"{each.metadata['help']} {default}".strip()
         lines.append(f"  --{name:<24}{about}".rstrip())
+    lines += ["", "As in `onward run`:"]
+    for name, own in _OWN_FLAGS.items():
+        about = (
+            f"{own.help.partition('[')[0]}[default: {_OWN_DEFAULTS[name]}]"
+            if name in _OWN_DEFAULTS
+            else own.help
+        )
+        lines.append(f"  --{name:<24}{about}")
     return "\n".join(lines)
 
 
@@ -80,18 +91,19 @@ def parse_flags(words: Sequence[str]) -> Flags:
     for name, text in _split(list(words)):
         if name is None:
             positional.append(text)
-        elif name == "engine_arg":
+        elif _TYPES[name] is list:
             values.setdefault(name, []).append(text)
         else:
-            values[name] = _value(_FIELDS[name], text)
+            values[name] = _value(name, text)
     for text, name in zip(positional, [name for name in _FIELDS if name not in values], strict=False):
-        values[name] = _value(_FIELDS[name], text)
+        values[name] = _value(name, text)
     if not values.get("model_name_or_path"):
         raise UsageError("vllm-infer needs --model_name_or_path.")
     for name in (*_POSITIVE, "image_max_pixels"):
         if values.get(name) is not None and values[name] < 1:
             raise UsageError(f"--{name} must be 1 or more, not {values[name]}.")
-    return Flags(**values)
+    options = given({name: values.pop(name, None) for name in _OWN_FLAGS})
+    return Flags(**values, options=options)
 
 
 def names_in(text: str | None) -> list[str]:
@@ -104,24 +116,24 @@ def _split(words: list[str]) -> Iterator[tuple[str | None, str]]:
             yield None, word
             continue
         name = match[1].replace("-", "_")
-        if name not in _FIELDS and name.removeprefix("no").lstrip("_") in _FIELDS and match[2] is None:
+        if name not in _TYPES and name.removeprefix("no").lstrip("_") in _TYPES and match[2] is None:
             yield name.removeprefix("no").lstrip("_"), "False"
-        elif name not in _FIELDS:
-            close = difflib.get_close_matches(name, _FIELDS, 1)
+        elif name not in _TYPES:
+            close = difflib.get_close_matches(name, _TYPES, 1)
             hint = f"Did you mean --{close[0]}?" if close else "See onward vllm-infer --help."
             raise UsageError(f"vllm-infer has no flag --{match[1]}. {hint}")
         elif match[2] is not None:
             yield name, match[2]
         elif words and (name == "engine_arg" or not _FLAG.fullmatch(words[0])):
             yield name, words.pop(0)
-        elif _FIELDS[name].type is bool:
+        elif _TYPES[name] is bool:
             yield name, "True"
         else:
             raise UsageError(f"--{name} needs a value.")
 
 
-def _value(flag: Field[Any], text: str) -> Any:
-    kinds = (dict,) if get_origin(flag.type) is dict else get_args(flag.type) or (flag.type,)
+def _value(name: str, text: str) -> Any:
+    kinds = (dict,) if get_origin(_TYPES[name]) is dict else get_args(_TYPES[name]) or (_TYPES[name],)
     if text == "None" and type(None) in kinds:
         return None
     if (kind := kinds[0]) not in _KIND_NAMES:
@@ -132,7 +144,7 @@ def _value(flag: Field[Any], text: str) -> Any:
         return kind(value)
     if (kind is bool and value in (0, 1)) or (kind is dict and isinstance(value, dict)):
         return kind(value)
-    raise UsageError(f"--{flag.name} must be {_KIND_NAMES[kind]}, not {text!r}.")
+    raise UsageError(f"--{name} must be {_KIND_NAMES[kind]}, not {text!r}.")
 
 
 def _literal(text: str) -> Any:

@@ -21,12 +21,13 @@ from onward._frontends.llamafactory.metrics import Scores
 from onward._frontends.llamafactory.prompts import Row, read_examples, rows_of, sampling_for
 from onward._frontends.llamafactory.tally import Fate, Tally
 from onward._frontends.llamafactory.tokenizing import encoder_for
-from onward._frontends.scripts.engine_args import options_from_environment, translate
+from onward._frontends.scripts.engine_args import translate
+from onward._frontends.scripts.variables import options_from_environment
 from onward._frontends.scripts.vllm_args import engine_args_of
 from onward._frontends.scripts.watching import watching
-from onward._job.options import Options
-from onward._job.session import Session
+from onward._frontends.session import Session
 from onward._protocol.errors import OnwardError
+from onward._protocol.options import Options
 from onward._protocol.paths import expand_home
 from onward._protocol.requests import Request
 from onward._protocol.results import Outcome
@@ -36,16 +37,6 @@ from onward._views.words import counted
 
 _BATCHES_IN_FLIGHT = 2  # the next fills the GPU while the last rows of one finish
 _MAX_IMAGE_BATCH_ROWS = 256  # at about 2 MB an image
-_OWN_FLAGS = (
-    "job",
-    "fresh",
-    "engine",
-    "engine_python",
-    "engine_arg",
-    "engine_command",
-    "tp",
-    "stall_timeout",
-)
 
 
 def infer(flags: Flags) -> int:
@@ -87,10 +78,9 @@ def _options(flags: Flags) -> Options:
         "pipeline_parallel_size": flags.pipeline_parallel_size,
         "max_model_len": flags.cutoff_len + flags.max_new_tokens,
     }
-    own = {name: getattr(flags, name) for name in _OWN_FLAGS if getattr(flags, name)}
     adapters = names_in(flags.adapter_name_or_path)  # as an option too, so that it is checked at once
     given = {"job": f"{flags.save_name}.job", "adapter": next(iter(adapters), None)}
-    given |= options_from_environment() | own
+    given |= options_from_environment() | flags.options
     translation = translate(engine_args_of(flags.model_name_or_path, keywords | flags.vllm_config), given)
     if translation.notice:
         say(translation.notice)

@@ -16,10 +16,11 @@ from pathlib import Path
 
 from onward._data.inputs.formats import short_name
 from onward._frontends.scripts import script
-from onward._frontends.scripts.engine_args import EngineArgs, options_from_environment, translate
+from onward._frontends.scripts.engine_args import EngineArgs, translate
 from onward._frontends.scripts.tokenizers import Tokenizers
+from onward._frontends.scripts.variables import options_from_environment
 from onward._frontends.scripts.watching import watching
-from onward._job.session import Session
+from onward._frontends.session import Session
 from onward._protocol.errors import OnwardError
 from onward._protocol.requests import Request
 from onward._protocol.results import Outcome

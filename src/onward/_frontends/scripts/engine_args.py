@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,8 +13,8 @@ from onward._engines.accelerators import sees_gpu
 from onward._engines.servers.catalog import GGUF_SERVERS, PYTHON_SERVERS, SERVERS
 from onward._engines.servers.gguf import is_gguf
 from onward._engines.servers.installs import find_package, find_python
-from onward._job.options import Options
 from onward._protocol.errors import OnwardError, UsageError
+from onward._protocol.options import Options
 
 _PYTHON_ENGINES = ("auto", "torch", *PYTHON_SERVERS)  # those that may run a model's own code
 _FOREIGN = "a server that Onward does not configure"
@@ -50,16 +49,6 @@ class EngineArgs:
 class Translation:
     options: Options
     notice: str | None  # what was left out
-
-
-def options_from_environment() -> dict[str, Any]:
-    names = ("engine", "engine_python", "engine_command")
-    given: dict[str, Any] = {name: os.environ.get(f"ONWARD_{name.upper()}") for name in names}
-    try:
-        given["engine_arg"] = shlex.split(os.environ.get("ONWARD_ENGINE_ARGS", ""))
-    except ValueError as error:
-        raise UsageError(f"ONWARD_ENGINE_ARGS cannot be read: {error}.") from None
-    return {name: value for name, value in given.items() if value}
 
 
 def translate(asked: EngineArgs, given: Mapping[str, Any]) -> Translation:

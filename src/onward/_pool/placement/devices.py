@@ -2,10 +2,13 @@
 
 import re
 
+from onward._diagnosis import causes, gpus
 from onward._diagnosis.gpus import Survey
 from onward._diagnosis.nvml import Gpu
 from onward._engines.servers.catalog import PYTHON_SERVERS
 from onward._engines.wheels import Wheels
+from onward._protocol.incidents import Fault
+from onward._protocol.remedies import Remedy
 from onward._protocol.settings import EngineSettings
 
 
@@ -26,5 +29,20 @@ def runs_on_other_cards(engine: EngineSettings, wheels: Wheels) -> bool:
 
 
 def usable_gpus(engine: EngineSettings, found: Survey) -> list[Gpu]:
-    gpus = map(found.find, found.visible() if engine.gpus is None else engine.gpus)
-    return [gpu for gpu in gpus if gpu and not gpu.error]
+    listed = map(found.find, found.visible() if engine.gpus is None else engine.gpus)
+    return [gpu for gpu in listed if gpu and not gpu.error]
+
+
+def gpus_left(engine: EngineSettings, fault: Fault) -> tuple[str, ...] | None:
+    """Without those that no longer answer, or else without the failed rank's.
+
+    None if too few remain, or if the fault is no GPU's.
+    """
+    cause = causes.cause(fault.cause)
+    if engine.ray or not cause or Remedy.BENCH_GPU not in cause.remedies:
+        return None
+    before, healthy = engine.gpus or tuple(gpus.visible_gpus()), gpus.healthy_gpus() or ()
+    left = tuple(gpu for gpu in before if gpu in healthy)
+    if left == before and fault.rank is not None:
+        left = before[: fault.rank] + before[fault.rank + 1 :]
+    return left if engine.tp <= len(left) < len(before) else None

@@ -69,11 +69,6 @@ class Blame:
         """A wrong guess at a stall should cost time, and not a row."""
         return 2.0**self.running.stalls if self.running else 1.0
 
-    def held_rows(self) -> set[int]:
-        """The rows that must not be run in the ordinary way."""
-        suspects = {row for trial in self.lessons.trials for row in trial.rows}
-        return suspects | {conviction.row for conviction in self.lessons.accused}
-
     def begin_trial(self) -> list[int]:
         """Call on an engine with nothing in flight."""
         self.running = self.lessons.trials[0]
@@ -122,7 +117,7 @@ class Blame:
         return emptied
 
     def _suspect(self, fault: Fault, incident: int) -> None:
-        held = self.held_rows()
+        held = self.lessons.suspects()
         if rows := [row for row in fault.rows if row not in held]:
             self._heaviest_passed = 0
             stalls, probed = int(fault.kind is Kind.STALL), fault.kind is Kind.CORRUPT

@@ -12,7 +12,7 @@ from markupsafe import Markup, escape
 
 from onward._data.inputs.formats import short_name
 from onward._data.outputs.replacing import replacing
-from onward._job.job import read_outline, read_status
+from onward._job.reading import read_outline, read_status
 from onward._journal.folder import JobFolder
 from onward._protocol.errors import OnwardError, UsageError
 from onward._protocol.version import VERSION

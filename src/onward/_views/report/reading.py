@@ -1,5 +1,9 @@
 """One pass over a journal, in about two bytes of memory for each row."""
 
+from array import array
+
+from msgspec.structs import replace
+
 from onward._journal import entries
 from onward._journal.backward import read_backward
 from onward._journal.history import Outline
@@ -12,13 +16,22 @@ def read_journal(outline: Outline) -> tuple[Timeline, RowDigest]:
     runs = {epoch: run for epoch in sorted(outline.lengths) if (run := _span_of(outline, epoch))}
     timeline, digest = Timeline(list(runs.values())), RowDigest(outline.status())
     met = bytearray(min(outline.total, len(outline.index)))
+    now = array("I")  # the present number of each row, as of the entry in hand; empty until one has moved
     for epoch, length in sorted(outline.lengths.items(), reverse=True):
         run = runs.get(epoch)
         for entry in read_backward(outline.folder.segment(epoch), length):
             if isinstance(entry, FinishedRow):
-                if entry.row < len(met) and not met[entry.row] and entry.row in outline.index:
-                    met[entry.row] = True
-                    digest.add(entry)
+                if (
+                    (row := now[entry.row] if now else entry.row) < len(met)
+                    and not met[row]
+                    and row in outline.index
+                ):
+                    met[row] = True
+                    digest.add(entry if row == entry.row else replace(entry, row=row))
+            elif isinstance(entry, entries.Moved):
+                now = now or array("I", range(len(outline.index)))
+                for one, other in reversed(list(entry.unpacked())):
+                    now[one], now[other] = now[other], now[one]
             elif run and isinstance(entry, entries.Tallied):
                 timeline.add_tally(run, entry)
             elif run and isinstance(entry, entries.Shifted):

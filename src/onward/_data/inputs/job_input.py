@@ -1,0 +1,153 @@
+"""Where a job's rows come from: files, or objects given in Python."""
+
+import hashlib
+import os
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from itertools import chain, compress, islice, takewhile
+from pathlib import Path
+from typing import Any
+
+from onward._data.inputs.formats import format_of, short_name
+from onward._data.inputs.generators import waits_for_threads, warn_if_blocked
+from onward._data.inputs.prepare import Preparer
+from onward._data.inputs.sources import SourceRow, count_rows, read_files, read_objects
+from onward._data.inputs.survey import check_files, check_objects
+from onward._protocol.errors import OnwardError, UsageError
+from onward._protocol.settings import Task
+from onward._protocol.version import VERSION
+
+_SURVEYED_ROWS = 1000
+_HEAD_BUDGET_S = 2.0  # rows may be huge
+_SURVEYED_LAZY_ROWS = 16  # a generator may be slow, and nothing runs until these have come
+
+
+class FileSource:
+    def __init__(self, files: list[Path], limit: int | None) -> None:
+        self.files, self.limit = files, limit
+        self._stats = {file: file.stat() for file in files}
+
+    def check(self, preparer: Preparer) -> None:
+        check_files(self.files, preparer, limit=self.limit)
+
+    def rows(self) -> Iterator[SourceRow]:
+        return islice(read_files(self.files), self.limit)
+
+    def head(self) -> Iterator[SourceRow]:
+        deadline = time.monotonic() + _HEAD_BUDGET_S
+        return takewhile(lambda _: time.monotonic() < deadline, islice(self.rows(), _SURVEYED_ROWS))
+
+    def count(self) -> int:
+        return count_rows(self.files) if self.limit is None else sum(1 for _ in self.rows())
+
+    def stamp(self, task: Task) -> str:
+        """Changes with anything that could change a row's request, apart from the files that it names."""
+        stats = [(str(file), self._stats[file]) for file in self.files]
+        files = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
+        return hashlib.sha256(repr((VERSION, task, self.limit, files)).encode()).hexdigest()
+
+    def check_unchanged(self, file: Path) -> None:
+        """Rows from two versions of a file would be some of them twice, and others not at all."""
+        try:
+            then, now = self._stats[file], file.stat()
+        except OSError:
+            return  # what is open stays whole, and the reader reports what is not
+        if (then.st_size, then.st_mtime_ns) != (now.st_size, now.st_mtime_ns):
+            raise OnwardError(
+                f"{short_name(file)} changed while the job was reading it. The answers so far are kept. "
+                "Once the file is whole, run the same command again: only new rows will run."
+            )
+
+
+class FileReader:
+    """One pass over a `FileSource`, which parses only the rows that are asked for."""
+
+    def __init__(self, source: FileSource) -> None:
+        self.position = 0
+        self._source = source
+        self._flags: deque[bytes] = deque()
+        self._file = source.files[0]
+        self._rows = self._read(chain.from_iterable(iter(self._flags.popleft, None)))
+
+    def next_rows(self, flags: bytes) -> Iterator[tuple[int, SourceRow]]:
+        """Of the next rows, those whose flag is set. They are fewer only at the end of the input."""
+        self._flags.append(flags)
+        numbers = range(self.position, self._source.limit or 2**63)
+        self.position += len(flags)
+        return zip(compress(numbers, flags), self._rows, strict=False)
+
+    def check_unchanged(self) -> None:
+        """Call before any use of the rows that have been read."""
+        self._source.check_unchanged(self._file)
+
+    def _read(self, flags: Iterator[int]) -> Iterator[SourceRow]:
+        for file in self._source.files:
+            self._file = file
+            try:
+                yield from read_files([file], flags)
+            except OnwardError:
+                self.check_unchanged()  # which would explain it
+                raise
+            self.check_unchanged()
+
+
+class ObjectSource:
+    """Can be read only once."""
+
+    def __init__(self, items: Iterable[object], limit: int | None) -> None:
+        self.files: list[Path] = []
+        self.is_threaded = waits_for_threads(items)  # and so even its first row may have to wait for results
+        self.suits_any_thread = self.is_threaded or isinstance(items, list | tuple)
+        self._head: list[SourceRow] = []
+        self._count = min(len(items), limit or len(items)) if isinstance(items, Sized) else None
+        self._rows: Iterator[SourceRow] = islice(read_objects(items), limit)
+
+    def check(self, preparer: Preparer) -> None:
+        if not self.is_threaded:
+            wanted = _SURVEYED_LAZY_ROWS if self._count is None else _SURVEYED_ROWS
+            with warn_if_blocked():
+                self._head = list(islice(self._rows, wanted))
+            check_objects(self._head, preparer, complete=len(self._head) < wanted)
+
+    def rows(self) -> Iterator[SourceRow]:
+        return chain(self._head, self._rows)
+
+    def head(self) -> Iterator[SourceRow]:
+        return iter(self._head)
+
+    def count(self) -> int | None:
+        return self._count
+
+    def stamp(self, task: Task) -> str:
+        return ""
+
+
+Source = FileSource | ObjectSource
+
+
+def as_paths(rows: Any) -> list[str] | None:
+    """The files, folders and globs that `rows` names, or None if it holds the rows themselves."""
+    if isinstance(rows, str | os.PathLike):
+        return [os.fspath(rows)]
+    if isinstance(rows, list | tuple) and rows and all(map(_names_data, rows)):
+        return [os.fspath(row) for row in rows]
+    return None
+
+
+def as_rows(rows: Any) -> Iterable[object]:
+    if hasattr(rows, "itertuples"):  # iterating over a pandas frame would give its column names
+        records: list[object] = rows.to_dict("records")
+        return records
+    if isinstance(rows, Mapping | bytes) or not isinstance(rows, Iterable):
+        raise UsageError(
+            f"rows must be a path, or an iterable of dicts or strings, not {type(rows).__name__}."
+        )
+    return rows
+
+
+def _names_data(row: object) -> bool:
+    """In a list a string is a prompt, unless it is the name of a data file that exists."""
+    if isinstance(row, str):
+        return os.path.isfile(row) and format_of(Path(row)) is not None  # noqa: PTH113 - it may be any text
+    return isinstance(row, os.PathLike)

@@ -1,0 +1,56 @@
+"""Claims a job's folder, and begins a run in its journal."""
+
+from contextlib import ExitStack
+
+from msgspec.structs import replace
+
+from onward._data.inputs.formats import short_name
+from onward._diagnosis.secrets import without_secrets
+from onward._job.resume import resume, still_true
+from onward._journal import entries
+from onward._journal.history import History
+from onward._journal.lock import JobLock
+from onward._journal.writer import Writer
+from onward._pool.sharing import is_in_use
+from onward._preflight.plan import Plan
+from onward._protocol.notices import Notice, Notify
+from onward._supervisor.leftovers import sweep
+
+
+def open_journal(plan: Plan, notify: Notify, undo: ExitStack) -> tuple[JobLock, Writer, entries.Checked]:
+    """Gives the plan its seed. Also returns how much of the input is known to agree with the journal."""
+    lock = _claim(plan, notify)
+    undo.callback(lock.release)
+    history = History(plan.folder)
+    checked, earlier, resumption = history.checked, history.settings, resume(history, plan)
+    plan.settings = replace(plan.settings, task=resumption.task)
+    stored = without_secrets(plan.settings)
+    writer = Writer(history, stored, *resumption.revoked)
+    undo.callback(writer.close)
+    for replica, lessons in list(history.lessons.items()):
+        if earlier and (kept := still_true(lessons, earlier.engine, stored.engine)) != lessons:
+            writer.append(entries.Learned(replica, kept))
+
+    for damage in history.damage[:1]:
+        more = f" (and {len(history.damage) - 1} more places)" if len(history.damage) > 1 else ""
+        notify(Notice(f"{damage}{more}. Any rows that were lost there are redone."))
+    for note in plan.notes:
+        notify(Notice(note, routine=True))
+    for warning in filter(None, (*plan.warnings, resumption.notice)):
+        notify(Notice(warning))
+    stamp = plan.source.stamp(resumption.task)
+    is_unchanged = checked and checked.stamp == stamp and not history.damage
+    return lock, writer, checked if checked and is_unchanged else entries.Checked(stamp, 0, None)
+
+
+def _claim(plan: Plan, notify: Notify) -> JobLock:
+    lock = JobLock(plan.folder)
+    if not is_in_use(lock.marker):
+        sweep(lock.marker)
+    if not (plan.fresh and plan.folder.epochs()):
+        return lock
+    try:
+        notify(Notice(f"The old job is set aside as {short_name(plan.folder.set_aside())}."))
+    finally:
+        lock.release()
+    return JobLock(plan.folder)

@@ -1,0 +1,27 @@
+"""A request, for as long as it may have to be sent."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from onward._protocol.requests import Request
+from onward._protocol.results import Outcome
+
+
+class PendingRequest(Struct, eq=False, gc=False):
+    """It is in one place at a time: the queue, a replica, or `Recovery`.
+
+    Its outcome comes in a `Finished` event, in a batch with others. A `Future` for each would cost a fifth of
+    a fast job's speed, and could not be taken back when a probe fails.
+    """
+
+    id: int  # unique in its pool, and the same as `request.row`
+    request: Request
+    size_bytes: int  # about, with its context
+    context: Any = None  # the client's own
+    attempts: int = 0
+    tokens: int = 0  # in its answer
+    rejected_by: tuple[str, ...] = ()  # replicas
+
+
+Result = tuple[PendingRequest, Outcome]

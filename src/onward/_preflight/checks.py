@@ -1,0 +1,109 @@
+"""Every check before a start, in the order in which they are made."""
+
+from collections.abc import Callable, Iterable, Iterator
+from enum import Flag, auto
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from onward._data.inputs.job_input import ObjectSource, as_paths, as_rows
+from onward._journal.folder import JobFolder
+from onward._preflight import job, machine
+from onward._preflight.findings import Finding, Level, refusal
+from onward._preflight.plan import Plan
+from onward._preflight.settings import engine_of, task_of
+from onward._protocol.errors import OnwardError
+from onward._protocol.options import Options
+from onward._protocol.paths import expand_home
+from onward._protocol.settings import JobKind, Settings
+
+
+class When(Flag):
+    JOB = auto()  # before a job touches its folder
+    START = auto()  # before its first engine starts; these use no network and import no engine
+    DOCTOR = auto()
+
+
+# A check may fill in the plan. It raises OnwardError, or gives findings.
+CHECKS: tuple[tuple[When, Callable[[Plan], Iterable[Finding] | None]], ...] = (
+    (When.JOB, job.check_platform),
+    (When.JOB, job.find_inputs),
+    (When.JOB, job.check_folder_and_output),
+    (When.JOB, job.check_templates),
+    (When.DOCTOR, machine.check_limits),
+    (When.START | When.DOCTOR, machine.check_disks),
+    (When.DOCTOR, machine.check_hub),
+    (When.DOCTOR, machine.name_engine),
+    (When.JOB, job.check_engine_and_model),
+    (When.JOB, job.check_rows),
+    (When.JOB, job.place_replicas),
+    (When.JOB, job.fit_engine_to_rows),
+    (When.DOCTOR, machine.count_gpus),
+    (When.START | When.DOCTOR, machine.check_gpus_and_weights),
+    (When.START, machine.check_cublas_wheel),
+    (When.DOCTOR, machine.check_download),
+    (When.DOCTOR, machine.try_engine),
+)
+
+
+def run_checks(plan: Plan, when: When) -> Iterator[Finding]:
+    for whens, check in CHECKS:
+        if when in whens:
+            yield from check(plan) or ()
+
+
+def plan_rows(rows: Any, options: Options) -> Plan:
+    """`options` must name an output or a job. Raises OnwardError."""
+    plan = _draft(options, JobKind.ROWS)
+    plan.paths = as_paths(rows)
+    if plan.paths is None:
+        plan.source = ObjectSource(as_rows(rows), options.limit)
+    return _checked(plan)
+
+
+def plan_calls(options: Options) -> Plan:
+    return _checked(_draft(options, JobKind.CALLS))
+
+
+def check_before_start(plan: Plan, settings: Settings) -> list[str]:
+    """For a replica with these settings. Returns the warnings, and raises if the engine is sure to fail."""
+    findings = list(run_checks(Plan(plan.options, settings, plan.folder), When.START))
+    if fatal := [finding.line for finding in findings if finding.fatal]:
+        raise OnwardError("\n".join(fatal))
+    return [finding.line for finding in findings if finding.level is Level.WARNING]
+
+
+def examine(options: Options, settings: Settings) -> Iterator[Finding]:
+    """All of `onward doctor`. It yields each finding when it is known. The model's name may be empty."""
+    plan, failed = Plan(options, settings, JobFolder(Path())), False
+    try:
+        for finding in run_checks(plan, When.DOCTOR):
+            failed |= finding.fatal
+            yield finding
+        if plan.settings.task.model and not failed:
+            list(job.check_engine_and_model(plan))  # whatever else `run` would refuse
+    except OnwardError as error:
+        yield refusal(error)
+
+
+def _draft(options: Options, kind: JobKind) -> Plan:
+    # A front end that stands in for another program leaves thinking in the answer, as that program does.
+    task = replace(task_of(options), splits_reasoning=kind is JobKind.ROWS)
+    output = None if options.output is None else str(Path(expand_home(options.output)).absolute())
+    settings = Settings(
+        task=task,
+        engine=engine_of(options),
+        output=output,
+        response_field=options.response_field,
+        limit=options.limit,
+        kind=kind,
+    )
+    folder = JobFolder(Path(expand_home(options.job or f"{output}.job")).absolute())
+    return Plan(options, settings, folder, fresh=options.fresh)
+
+
+def _checked(plan: Plan) -> Plan:
+    for finding in run_checks(plan, When.JOB):
+        (plan.notes if finding.level is Level.OK else plan.warnings).append(finding.line)
+    return plan

@@ -1,0 +1,83 @@
+"""The checks of a job's own input, output, folder and model."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from onward._data.inputs.files import find_files, own_exports
+from onward._data.inputs.formats import short_name
+from onward._data.inputs.job_input import FileSource
+from onward._data.outputs.export import check_output
+from onward._journal.folder import JobFolder
+from onward._pool.placement import cluster_has_gpus, place
+from onward._preflight.engine import caveats, fit, resolve
+from onward._preflight.findings import Finding, fine, problem
+from onward._preflight.plan import Plan
+from onward._preflight.tensor_parallel import choose_tp
+from onward._protocol.errors import OnwardError
+from onward._protocol.requests import Request
+
+
+def check_platform(plan: Plan) -> None:
+    if sys.platform != "linux":
+        raise OnwardError("Onward supervises its engines through /proc, and so runs jobs only on Linux.")
+
+
+def find_inputs(plan: Plan) -> Iterator[Finding]:
+    if plan.paths is None:
+        return
+    files = find_files(plan.paths, [plan.folder.path, *map(Path, filter(None, [plan.settings.output]))])
+    earlier = plan.folder.read_cover() if plan.folder.journal.is_dir() else None
+    for export in own_exports(files, plan.paths, earlier.inputs) if earlier else ():
+        files.remove(export)
+        yield problem(None, f"{short_name(export)} is one of Onward's outputs, so it is not read as input.")
+    plan.source = FileSource(files, plan.options.limit)
+    plan.settings = replace(plan.settings, inputs=tuple(map(str, files)))
+
+
+def check_folder_and_output(plan: Plan) -> None:
+    plan.folder.check_usable()
+    if plan.settings.output:
+        check_destination(Path(plan.settings.output), plan.folder)
+
+
+def check_destination(output: Path, folder: JobFolder) -> None:
+    if folder.owns(output):
+        raise OnwardError(f"{short_name(output)} belongs to the job folder. Choose another output with -o.")
+    check_output(output)
+
+
+def check_templates(plan: Plan) -> None:
+    """A typo in one should not wait for the hub."""
+    plan.preparer()
+
+
+def check_engine_and_model(plan: Plan) -> Iterator[Finding]:
+    ray = plan.settings.engine.ray
+    resolved = resolve(plan.settings, has_gpu=cluster_has_gpus(ray) if ray else None)
+    plan.settings, plan.has_chat_template = resolved.settings, resolved.has_chat_template
+    if resolved.choice:
+        yield fine(resolved.choice)
+
+
+def check_rows(plan: Plan) -> None:
+    plan.source.check(plan.preparer())
+
+
+def place_replicas(plan: Plan) -> Iterator[Finding]:
+    plan.settings, split = (plan.settings, None) if plan.options.tp else choose_tp(plan.settings)
+    plan.placement = place(plan.settings.engine)
+    if split:
+        replicas = plan.placement.replicas
+        yield fine(split + f" The GPUs hold {replicas} such replicas." * (replicas > 1))
+
+
+def fit_engine_to_rows(plan: Plan) -> Iterator[Finding]:
+    preparer = plan.preparer()
+    first_rows = (preparer.prepare(number, row).work for number, row in enumerate(plan.source.head()))
+    requests = [work for work in first_rows if isinstance(work, Request)]
+    plan.settings = fit(plan.settings, requests)
+    for caveat in caveats(plan.settings, requests, has_chat_template=plan.has_chat_template):
+        yield problem(None, caveat)
