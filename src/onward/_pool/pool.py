@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from onward._pool.client import (
     Client,
+    Failed,
     Logged,
     Past,
     PoolEvent,
@@ -65,6 +66,8 @@ class Pool:
         self._client_numbers = itertools.count()
         self._submitted: deque[list[PendingRequest]] = deque()
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._news: list[PoolEvent] = []
+        self._all_submitted = False
         self._fair_share = 1
         self._generated = 0
         self._shown: list[ReplicaState] = []
@@ -110,22 +113,37 @@ class Pool:
         for client in self.clients:
             client.ledger.spend(elapsed_s, phases)
         self._add_replicas()
-        all_submitted = self._admit()
+        if not self._queue:
+            self._admit()
         for replica in self._replicas.in_use:
             self._listen(replica, elapsed_s)
         if shortage := self._replicas.shortage(counted_time(elapsed_s)):
-            self.tell(Notice(shortage))
+            self._tell(Notice(shortage))
         self._decide(events.Tick(self._now_s))
         self._start_engines()
-        self._deal(all_submitted)
+        self._deal()
+        # The engines have their next requests, and work while the rest is done.
+        self._pass_on_news()
+        if self._submitted:
+            self.wake()  # to deal them
+        self._admit()
         self._after_dealing()
         self._show_progress()
+        self._pass_on_news()
 
     def stop(self) -> None:
         self._replicas.stop()
 
-    def tell(self, *news: PoolEvent) -> None:
-        for number, client in self._clients.items():
+    def fail(self, error: BaseException) -> None:
+        self._news.append(Failed(error))
+        self._pass_on_news()
+
+    def _tell(self, *news: PoolEvent) -> None:
+        self._news += news
+
+    def _pass_on_news(self) -> None:
+        news, self._news = self._news, []
+        for number, client in self._clients.items() if news else ():
             client.on_events([share_of(event, number) for event in news])
 
     def _connect(self, replica: str) -> Link:
@@ -137,18 +155,15 @@ class Pool:
             settings_for = self._placement.settings_for
             self._decide(events.Added([(new[number], settings_for(number, self.settings)) for number in new]))
 
-    def _admit(self) -> bool:
-        """Return whether the queue has had all that it will get."""
-        clients = self._clients
-        all_submitted = not any(client.more_to_come for client in clients.values())
+    def _admit(self) -> None:
+        self._all_submitted = not any(client.more_to_come for client in self.clients)
         for _ in range(len(self._submitted)):
             self._decide(events.Submitted(self._submitted.popleft()))
-        if all_submitted:
+        if self._all_submitted:
             self._queue.arrange_the_rest()
         if self._served is not self._clients:
             self._served = clients = self._clients
             self._queue.keep_only(lambda pending: pending.id // ROWS_PER_CLIENT in clients)
-        return all_submitted
 
     def _listen(self, replica: Replica, elapsed_s: float) -> None:
         name, load, tokens = replica.name, len(replica.in_flight), 0
@@ -157,9 +172,9 @@ class Pool:
                 case Report():
                     tokens += message.generated
                     if message.log:
-                        self.tell(Logged(name, message.log))
+                        self._tell(Logged(name, message.log))
                     for text in message.notices:
-                        self.tell(Notice(text, once=True))
+                        self._tell(Notice(text, once=True))
                     if message.answers:
                         self._decide(events.Answered(name, replica.take_answered(message.answers)))
                 case Ready():
@@ -211,12 +226,12 @@ class Pool:
             self._decide(events.CannotStart(replica.name, str(error), device=has_own_gpus))
             return
         self._check = None
-        self.tell(*(Notice(f"Warning: {text}") for text in warnings))
+        self._tell(*(Notice(f"Warning: {text}") for text in warnings))
         replica.start(order.settings, order.patience, order.delay_s)
 
-    def _deal(self, all_submitted: bool) -> None:
+    def _deal(self) -> None:
         serving = [replica for replica in self._replicas.in_use if replica.serving]
-        most = self._first_share() if all_submitted else math.inf
+        most = self._first_share() if self._all_submitted else math.inf
         limits = [int(min(most, self._recovery.limit_of(replica.name))) for replica in serving]
         shares = deal(len(self._queue), [len(replica.in_flight) for replica in serving], limits)
         for replica, share in zip(serving, shares, strict=True):
@@ -244,17 +259,15 @@ class Pool:
     def _show_progress(self) -> None:
         states = [replica.shown_state for replica in self._replicas]
         if states != self._shown or self._now_s - self._shown_at_s >= TICK_S:
-            self.tell(Progress([replica.status() for replica in self._replicas], self._generated))
+            self._tell(Progress([replica.status() for replica in self._replicas], self._generated))
             self._shown, self._shown_at_s, self._generated = states, self._now_s, 0
 
     def _decide(self, event: events.Event) -> None:
-        """The clients hear first, so that what was learned is on disk before the next experiment."""
-        decided = self._recovery.handle(event)
-        if news := [action for action in decided if not isinstance(action, actions.Command)]:
-            self.tell(*news)
-        for action in decided:
+        for action in self._recovery.handle(event):
             if isinstance(action, actions.Command):
                 self._carry_out(action)
+            else:
+                self._tell(action)
 
     def _carry_out(self, command: actions.Command) -> None:
         match command:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from onward._engines.accelerators import inherited_cards
 from onward._engines.servers.recipe import RAW_SCHEMAS
-from onward._pool.client import Client, Failed, Past
+from onward._pool.client import Client, Past
 from onward._pool.pending import PendingRequest
 from onward._pool.placement.interface import Placement
 from onward._pool.pool import Pool, StartCheck
@@ -60,7 +60,7 @@ class RunningPool:
         except BaseException as error:  # handed to whoever waits for the jobs
             with _lock:
                 self._shared = False
-            self.pool.tell(Failed(error))
+            self.pool.fail(error)
         finally:
             self.pool.stop()
             with _lock:

@@ -7,7 +7,7 @@ the forms below are fixed: a new part may be added, but only for rows that have 
 import json
 from collections.abc import Sequence
 from hashlib import blake2b
-from typing import Any, NamedTuple
+from typing import Any
 from zlib import crc32
 
 from onward._data.inputs.shapes import Ask
@@ -15,18 +15,12 @@ from onward._protocol.rows import IMAGE_BITS, IMAGE_MASK
 
 _REQUEST_BYTES = (64 - IMAGE_BITS) // 8
 
-
-class Identity(NamedTuple):
-    """The fields of `InputRow` that have these names."""
-
-    fingerprint: int
-    check: int
-    former_fingerprint: int = 0
+Identity = tuple[int, int, int]  # the fingerprint, the check and the former fingerprint of `InputRow`
 
 
 def of_prompt(prompt: str) -> Identity:
     """Equal to `of_ask` for a row that has nothing else."""
-    return Identity(_hash(data := b"prompt:" + prompt.encode()), crc32(data))
+    return _hash(data := b"prompt:" + prompt.encode()), crc32(data), 0
 
 
 def of_ask(ask: Ask, image_sizes: Sequence[int | None], adapter_digest: str | None) -> Identity:
@@ -50,12 +44,12 @@ def of_ask(ask: Ask, image_sizes: Sequence[int | None], adapter_digest: str | No
     request = _hash(data := b"request:" + _canonical(parts))
     former = request | _of_files(image_sizes)
     if adapter_digest is None:
-        return Identity(former, crc32(data))
-    return Identity(request | _of_files([*image_sizes, adapter_digest]), crc32(data), former)
+        return former, crc32(data), 0
+    return request | _of_files([*image_sizes, adapter_digest]), crc32(data), former
 
 
 def of_bad_row(fields: bytes, message: str) -> Identity:
-    return Identity(_hash(data := b"bad:" + _canonical([json.loads(fields), message])), crc32(data))
+    return _hash(data := b"bad:" + _canonical([json.loads(fields), message])), crc32(data), 0
 
 
 def _of_files(marks: Sequence[int | str | None]) -> int:

@@ -29,6 +29,7 @@ class Simulator:
     def __init__(self, launch: Launch, script: Script, channel: Channel) -> None:
         self._launch = launch
         self._script = script
+        self._has_triggers = any((script.crash_on, script.hang_on, script.corrupt_on, script.stick_on))
         self._channel = channel
         self._leader = ranks.Leader(launch)
         self._work: dict[int, _Work] = {}
@@ -48,16 +49,16 @@ class Simulator:
             self._work.pop(message.ticket, None)
             return
         script, request = self._script, message.request
-        text = answers.prompt_text(request)
-        if any(trigger in text for trigger in script.crash_on):
-            raise RuntimeError("scripted crash on a row")
-        self._hanging |= any(trigger in text for trigger in script.hang_on)
-        self.corrupt |= any(trigger in text for trigger in script.corrupt_on)
-        if not any(trigger in text for trigger in script.stick_on):
-            outcome = answers.answer(
-                request, padded_to=script.tokens, max_model_len=self._launch.max_model_len
-            )
-            self._work[message.ticket] = _Work(request, outcome, outcome.completion_tokens)
+        if self._has_triggers:
+            text = answers.prompt_text(request)
+            if any(trigger in text for trigger in script.crash_on):
+                raise RuntimeError("scripted crash on a row")
+            self._hanging |= any(trigger in text for trigger in script.hang_on)
+            self.corrupt |= any(trigger in text for trigger in script.corrupt_on)
+            if any(trigger in text for trigger in script.stick_on):
+                return
+        outcome = answers.answer(request, padded_to=script.tokens, max_model_len=self._launch.max_model_len)
+        self._work[message.ticket] = _Work(request, outcome, outcome.completion_tokens)
 
     def _step(self) -> None:
         script = self._script

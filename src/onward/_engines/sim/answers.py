@@ -66,7 +66,7 @@ def _choice(request: Request, prompt: list[str], sample: int, padded_to: int) ->
     words += (f"w{place}" for place in range(len(words), max(padded_to, sampling.min_tokens)))
     is_cut, words = len(words) > sampling.max_tokens, words[: sampling.max_tokens]
     text = " ".join(words)
-    if not (stops := _stops(sampling, words)):
+    if not ((sampling.stop or sampling.stop_token_ids) and (stops := _stops(sampling, words))):
         return _detailed(request, Choice(text, "length" if is_cut else "stop"), [] if is_cut else [_END])
     end, reason = min(stops, key=lambda stop: stop[0])
     ending = [reason] if isinstance(reason, int) else []

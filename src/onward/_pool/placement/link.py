@@ -73,13 +73,21 @@ class LocalLink:
         self._wake = wake
         self._inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._queued = self._written = 0  # of the outbox
         log.parent.mkdir(exist_ok=True)
         self._supervisor = SupervisorProcess(marker, log)
         for pump in (self._read, self._write):
             threading.Thread(target=pump, name="onward-link", daemon=True).start()
 
     def send(self, message: ToSupervisor) -> None:
-        self._outbox.put(frame(message))
+        """Straight into the socket if that has room: an engine should not wait for a thread's turn."""
+        data = frame(message)
+        if self._queued == self._written:
+            with contextlib.suppress(OSError):
+                data = data[self._supervisor.socket.send(data, socket.MSG_DONTWAIT) :]
+        if data:
+            self._queued += 1
+            self._outbox.put(data)
 
     def receive(self) -> list[Event]:
         return [self._inbox.get() for _ in range(self._inbox.qsize())]
@@ -106,3 +114,4 @@ class LocalLink:
         with contextlib.suppress(OSError):  # the reader reports the loss
             for data in iter(self._outbox.get, None):
                 self._supervisor.socket.sendall(data)
+                self._written += 1
