@@ -15,10 +15,11 @@ from tests.engines.installs import loopback_only
 
 _ROWS = (
     *(gpu_rates.gpu_unique, gpu_rates.gpu_wide, gpu_rates.gpu_unknown, gpu_rates.gpu_counters),
+    gpu_rates.gpu_client,
     *(gpu_rates.gpu_tail, gpu_rates.gpu_samples, gpu_rates.gpu_images, gpu_rates.gpu_choices),
     *(comparisons.vllm, comparisons.prefixes, comparisons.loop),
     *(comparisons.generate, comparisons.continuous, comparisons.embedded),
-    *(comparisons.scoring, comparisons.requests),
+    *(comparisons.scoring, comparisons.requests, comparisons.client),
     *(starts.restart, starts.commands, limits.limits),
 )
 _ON_A_GPU = ("generate", "continuous", "scoring", "restart")

@@ -8,7 +8,7 @@ import sys
 from benchmarks.speed import workloads
 from benchmarks.speed.contest import compared
 from benchmarks.speed.instant_server import InstantServer, instant_server
-from benchmarks.speed.sides import Model, Onward, Peer
+from benchmarks.speed.sides import AIOHTTP_ONLY, Model, Onward, Peer
 from tests.engines.installs import installed
 
 CORES = sorted(os.sched_getaffinity(0))
@@ -159,3 +159,15 @@ def requests(bench):
     for name in (datatrove[0].name, ray[0].name):
         work = f"{len(rows):,} short rows, an instant server"
         yield compared(work, runs, name, target=3, amount=len(rows), unit="rows")
+
+
+def client(bench):
+    rows = workloads.short_prompts(bench.scaled(100_000))
+    with instant_server() as server:
+        flags = (f"--engine={server.url}", "--max-tokens=8")
+        peer = _SeenFrom(server, Onward(flags, AIOHTTP_ONLY, "Onward with aiohttp alone"))
+        runs = bench.race(
+            rows, [_SeenFrom(server, Onward(flags))], [[peer]], model=Model("instant", dtype="")
+        )
+    work = f"{len(rows):,} short rows, an instant server"
+    yield compared(work, runs, peer.name, target=1, amount=len(rows), unit="rows")

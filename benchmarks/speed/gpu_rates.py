@@ -2,13 +2,14 @@
 
 import dataclasses
 import json
+import os
 import sys
 import tempfile
 from pathlib import Path
 
 from benchmarks.speed import workloads
 from benchmarks.speed.contest import Line, compared, spread, verdict
-from benchmarks.speed.sides import Onward, OnwardEval, Peer
+from benchmarks.speed.sides import AIOHTTP_ONLY, Onward, OnwardEval, Peer
 from tests.engines.installs import installed
 
 _GENERATE = "`LLM.generate`"
@@ -30,7 +31,8 @@ class _OnCard:
 
     def run(self, model, rows, folder):
         card = json.dumps(self.card | {"report": str(report := folder / "card.json")})
-        variables = {"PYTHONPATH": str(Path(__file__).with_name("standin")), "STANDIN_GPU": card}
+        folders = [str(Path(__file__).with_name("standin")), self.side.variables.get("PYTHONPATH")]
+        variables = {"PYTHONPATH": os.pathsep.join(filter(None, folders)), "STANDIN_GPU": card}
         run = dataclasses.replace(self.side, variables=variables).run(model, rows, folder)
         totals = ", ".join(f"{name} {value:,.0f}" for name, value in json.loads(report.read_text()).items())
         print(f"  the card under {self.side.name}: {totals}", file=sys.stderr)
@@ -50,11 +52,16 @@ def _beside_generate(bench, work, rows, *, target, card=None, flags=("--raw",), 
     amount = {"amount": len(rows), "unit": "rows"} if model else {"amount": tokens, "unit": "tokens"}
     yield compared(work, runs, _GENERATE, target=target, **amount)
     if not model:
-        costs = [run.own_cpu_s / tokens * 1e6 for run in runs["Onward"]]
-        met = verdict(f"{_MOST_CPU_US} µs", max(costs) <= _MOST_CPU_US)
-        yield Line(
-            "Its CPU time in Onward's processes", "", "", f"{spread(costs, '.1f')} µs a token", "", "", met
-        )
+        yield _cpu_line(runs, tokens)
+
+
+def _cpu_line(runs, tokens, peer=None):
+    def costs(name):
+        return [run.own_cpu_s / tokens * 1e6 for run in runs[name]]
+
+    theirs, ours = (f"{spread(costs(name), '.1f')} µs a token" if name else "" for name in (peer, "Onward"))
+    met = verdict(f"{_MOST_CPU_US} µs", max(costs("Onward")) <= _MOST_CPU_US)
+    return Line("Its CPU time in Onward's processes", "", theirs, ours, "", "", met)
 
 
 def gpu_unique(bench):
@@ -79,6 +86,17 @@ def gpu_counters(bench):
     rows, flags = workloads.unique_prompts(bench.scaled(1536)), ("--raw", "--engine-arg=--stream-interval=1")
     work = f"{len(rows):,} unique prompts without a stream interval, 256 sequences at 10 ms"
     return _beside_generate(bench, work, rows, target=0.98, flags=flags)
+
+
+def gpu_client(bench):
+    """Whether the client for servers on this machine earns its place beside aiohttp."""
+    rows, flags = workloads.long_tailed(bench.scaled(4096)), (*_flags(), "--raw")
+    peer = _OnCard(Onward(flags, AIOHTTP_ONLY, "Onward with aiohttp alone"), {})
+    runs = bench.race(rows, [_OnCard(Onward(flags), {})], [[peer]], exact=True)
+    tokens = sum(runs["Onward"][0].answers)
+    work = f"{len(rows):,} long-tailed rows"
+    yield compared(work, runs, peer.name, target=1, amount=tokens, unit="tokens")
+    yield _cpu_line(runs, tokens, peer.name)
 
 
 def gpu_tail(bench):

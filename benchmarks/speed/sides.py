@@ -17,6 +17,7 @@ from tests.engines.installs import installed
 
 ONWARD = [sys.executable, "-m", "onward"]
 PATIENCE_S = 3600
+AIOHTTP_ONLY = {"PYTHONPATH": str(Path(__file__).with_name("aiohttp_only"))}
 _SAMPLE_INTERVAL_S = 0.25
 _QUIET = {
     "DO_NOT_TRACK": "1",

@@ -11,8 +11,8 @@ from onward._protocol.results import Outcome
 class PendingRequest(Struct, eq=False, gc=False):
     """It is in one place at a time: the queue, a replica, or `Recovery`.
 
-    Its outcome comes in a `Finished` event, in a batch with others. A `Future` for each would cost a fifth of
-    a fast job's speed, and could not be taken back when a probe fails.
+    Its outcome comes in a `Finished` event, in a batch with others. A `Future` could not be taken back
+    when a probe fails.
     """
 
     id: int  # unique in its pool, and the same as `request.row`

@@ -10,11 +10,11 @@ import os
 import re
 import stat
 import urllib.parse
-import urllib.request
 from typing import TYPE_CHECKING
 
 import aiohttp
 
+from onward._engines.http.web import proxy_for
 from onward._protocol.deadline import within
 from onward._protocol.requests import MAX_IMAGE_BYTES, Image
 from onward._protocol.results import ErrorCode, RowError
@@ -113,7 +113,7 @@ async def _download(url: str, session: aiohttp.ClientSession) -> bytes:
         timeout=aiohttp.ClientTimeout(sock_connect=_SILENCE_TIMEOUT_S, sock_read=_SILENCE_TIMEOUT_S),
     ) as anonymous:
         try:
-            proxy = _proxy_for(url) if session.trust_env else None
+            proxy = proxy_for(url) if session.trust_env else None
             return await asyncio.wait_for(_get_with_retries(url, anonymous, proxy), DOWNLOAD_TIMEOUT_S)
         except asyncio.TimeoutError:
             raise _Unusable(f"the download timed out (the limit is {DOWNLOAD_TIMEOUT_S:g} s)") from None
@@ -124,13 +124,6 @@ async def _download(url: str, session: aiohttp.ClientSession) -> bytes:
         except (aiohttp.ClientError, OSError) as error:
             cause = _URL_SECRETS.sub("", str(error)) or type(error).__name__
             raise _Unusable(f"the download failed: {cause}") from None
-
-
-def _proxy_for(url: str) -> str | None:
-    parts = urllib.parse.urlsplit(url)
-    if urllib.request.proxy_bypass(parts.hostname or ""):
-        return None
-    return urllib.request.getproxies().get(parts.scheme)
 
 
 async def _get_with_retries(url: str, session: aiohttp.ClientSession, proxy: str | None) -> bytes:

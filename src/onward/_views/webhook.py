@@ -3,9 +3,6 @@
 import json
 import queue
 import threading
-import urllib.error
-import urllib.request
-from http.client import HTTPException
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
@@ -18,7 +15,6 @@ _SEND_LIMIT_S = 10.0
 _CLOSE_LIMIT_S = 3.0  # an interrupted job has promised to be gone in 5
 _MAX_WAITING = 32  # in a storm of incidents, the oldest news is dropped
 _MAX_CHARS = 4000  # Lark refuses a body above 20 kB
-_REPLY_BYTES = 4096
 
 
 class Webhook:
@@ -26,10 +22,12 @@ class Webhook:
 
     def __init__(self, url: str, style: Style | None = None) -> None:
         """Without `style`, the address decides. Raises UsageError."""
-        self._url, self._style = url, style or style_of(url)
+        from onward._engines.http.web import fetch  # aiohttp takes a fifth of a second to import
+
+        self._url, self._style, self._fetch = url, style or style_of(url), fetch
         if not _is_well_formed(url):
             raise UsageError("The webhook's address must be a URL that starts with https:// or http://.")
-        self._waiting: queue.Queue[bytes | None] = queue.Queue()
+        self._waiting: queue.Queue[dict[str, Any] | None] = queue.Queue()
         self._warned = False
         self._thread = threading.Thread(target=self._deliver, name="onward-webhook", daemon=True)
         self._thread.start()
@@ -40,7 +38,7 @@ class Webhook:
             if len(self._waiting.queue) >= _MAX_WAITING:
                 self._waiting.queue.popleft()
         text = text if len(text) <= _MAX_CHARS else f"{text[:_MAX_CHARS]} ..."
-        self._waiting.put(json.dumps(_body(self._style, title, text)).encode())
+        self._waiting.put(_body(self._style, title, text))
 
     def close(self, limit_s: float = _CLOSE_LIMIT_S) -> None:
         self._waiting.put(None)
@@ -53,18 +51,13 @@ class Webhook:
             if problem := self._send(body):
                 self._warn(problem)
 
-    def _send(self, body: bytes) -> str | None:
+    def _send(self, body: dict[str, Any]) -> str | None:
         """What went wrong, in words that cannot hold the address."""
         try:
-            request = urllib.request.Request(self._url, body, {"Content-Type": "application/json"})
-            with urllib.request.urlopen(request, timeout=_SEND_LIMIT_S) as reply:
-                return _lark_refusal(reply.read(_REPLY_BYTES)) if self._style == "lark" else None
-        except urllib.error.HTTPError as error:
-            error.close()
-            return f"HTTP {error.code}"
-        except (OSError, ValueError, HTTPException) as error:
-            cause = getattr(error, "reason", error)
-            return getattr(cause, "strerror", None) or type(cause).__name__
+            reply = self._fetch(self._url, _SEND_LIMIT_S, post=body)
+        except OSError as error:
+            return str(error)
+        return _lark_refusal(reply) if self._style == "lark" else None
 
     def _warn(self, problem: str) -> None:
         if not self._warned:

@@ -1,8 +1,11 @@
 """HTTP to any server, through aiohttp: TLS, proxies, passwords and compression."""
 
 import asyncio
+import contextlib
+import socket
 import urllib.request
 from collections.abc import Mapping
+from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -16,13 +19,14 @@ from onward._engines.http.transport import (
     UnreachableError,
 )
 from onward._protocol.errors import OnwardError
+from onward._protocol.version import VERSION
 
 _ERRORS = (aiohttp.ClientError, asyncio.TimeoutError, ConnectionError)
 
 
 class WebTransport:
     def __init__(self, url: str, headers: Mapping[str, str]) -> None:
-        self._url, self._proxy = url, _proxy_for(url)
+        self._url, self._proxy = url, proxy_for(url)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_CONNECTION_S),
             headers=headers,
@@ -74,9 +78,40 @@ class _Reply:
         self._reply.release()
 
 
-def _proxy_for(url: str) -> str | None:
+def proxy_for(url: str) -> str | None:
     """Looked up once: aiohttp's own support reads the environment and .netrc for every request."""
     parts = urlsplit(url)
     if parts.hostname in LOOPBACK_HOSTS or urllib.request.proxy_bypass(parts.netloc):
         return None
     return urllib.request.getproxies().get(parts.scheme)
+
+
+def fetch(url: str, limit_s: float, *, post: object = None) -> bytes:
+    """One GET, or a POST of JSON, for a thread without an event loop. Raises OSError, which omits the URL."""
+
+    async def ask() -> bytes:
+        async with aiohttp.request(
+            "GET" if post is None else "POST",
+            url,
+            json=post,
+            headers={"User-Agent": f"onward/{VERSION}"},
+            proxy=proxy_for(url),
+            timeout=aiohttp.ClientTimeout(sock_connect=limit_s, sock_read=limit_s),
+            raise_for_status=True,
+        ) as reply:
+            return await reply.read()
+
+    try:
+        with contextlib.closing(_LoopWithoutThreads()) as loop:
+            return loop.run_until_complete(ask())
+    except aiohttp.ClientResponseError as error:
+        raise OSError(f"HTTP {error.status}") from None
+    except (*_ERRORS, ValueError) as error:
+        raise OSError(getattr(error, "strerror", None) or type(error).__name__) from None
+
+
+class _LoopWithoutThreads(asyncio.SelectorEventLoop):
+    """asyncio looks up names in a thread pool, which refuses work once the program has begun to exit."""
+
+    async def getaddrinfo(self, *arguments: Any, **keywords: Any) -> Any:
+        return socket.getaddrinfo(*arguments, **keywords)

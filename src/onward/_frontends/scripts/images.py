@@ -10,11 +10,12 @@ from typing import Any
 import PIL.Image
 
 from onward._data.inputs.image_references import locate
+from onward._protocol.deadline import within
 from onward._protocol.requests import Image
 from onward._protocol.results import ErrorCode, RowError
-from onward._protocol.version import VERSION
 
-_FETCH_TIMEOUT_S = 10.0  # LMDeploy's
+_SILENCE_LIMIT_S = 10.0  # LMDeploy's
+_FETCH_LIMIT_S = 600.0
 _MAX_UNCOMPRESSED_PIXELS = 16_000_000  # 48 MB; larger ones are worth the wait for PNG
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
@@ -25,11 +26,17 @@ def is_picture(value: object) -> bool:
 
 def open_picture(source: str) -> PIL.Image.Image:
     """From a path, or from an http(s), file or data URL. It is decoded on first use."""
-    if not source.startswith(("http://", "https://", "file://", "data:")):
-        return PIL.Image.open(io.BytesIO(Path(source).read_bytes()))
-    request = urllib.request.Request(source, headers={"User-Agent": f"onward/{VERSION}"})
-    with urllib.request.urlopen(request, timeout=_FETCH_TIMEOUT_S) as reply:
-        return PIL.Image.open(io.BytesIO(reply.read()))
+    if source.startswith(("http://", "https://")):
+        from onward._engines.http.web import fetch  # aiohttp takes a fifth of a second to import
+
+        # In another thread, since a notebook runs an event loop in this one.
+        data = within(_FETCH_LIMIT_S, lambda: fetch(source, _SILENCE_LIMIT_S))
+    elif source.startswith(("file://", "data:")):
+        with urllib.request.urlopen(source) as file:
+            data = file.read()
+    else:
+        data = Path(source).read_bytes()
+    return PIL.Image.open(io.BytesIO(data))
 
 
 def image_of(value: Any) -> Image:
