@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.speed import comparisons, gpu_rates, limits, starts
 from benchmarks.speed.contest import Bench
 from benchmarks.speed.sides import Model
-from onward._engines.servers.launcher import fetch_model
+from onward._engines.servers.fetching import fetch_model
 from onward._frontends.evaluation.environment import opencompass_python
 from onward._protocol.settings import Task
 from tests.engines.installs import loopback_only

@@ -170,4 +170,4 @@ def client(bench):
             rows, [_SeenFrom(server, Onward(flags))], [[peer]], model=Model("instant", dtype="")
         )
     work = f"{len(rows):,} short rows, an instant server"
-    yield compared(work, runs, peer.name, target=1, amount=len(rows), unit="rows")
+    yield compared(work, runs, peer.name, target=None, amount=len(rows), unit="rows")

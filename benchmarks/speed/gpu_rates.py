@@ -95,7 +95,7 @@ def gpu_client(bench):
     runs = bench.race(rows, [_OnCard(Onward(flags), {})], [[peer]], exact=True)
     tokens = sum(runs["Onward"][0].answers)
     work = f"{len(rows):,} long-tailed rows"
-    yield compared(work, runs, peer.name, target=1, amount=tokens, unit="tokens")
+    yield compared(work, runs, peer.name, target=None, amount=tokens, unit="tokens")
     yield _cpu_line(runs, tokens, peer.name)
 
 

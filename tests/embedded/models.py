@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
-from onward._engines.servers.launcher import fetch_model
+from onward._engines.servers.fetching import fetch_model
 from onward._protocol.settings import Task
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

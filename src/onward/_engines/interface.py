@@ -1,6 +1,6 @@
 """What a supervisor needs from an engine of any kind."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -19,7 +19,8 @@ class Command:
     pass_fds: tuple[int, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)  # added to the supervisor's own
     secrets: tuple[str, ...] = ()  # to be hidden wherever they show up
-    can_leave_spare: bool = False  # then the last word of `argv` is a `Launch`
+    # If it can leave a standby: the arguments for a start from that, given the log of its cold start.
+    warm_arguments: Callable[[str], list[str]] | None = None
 
 
 @dataclass(slots=True)

@@ -131,7 +131,9 @@ class PipedEngine(asyncio.Protocol):
         )
         argv = [*python_running(module), msgspec.json.encode(launch).decode()]
         command = Command(argv, pass_fds=(fd,) if rank == 0 else ())
-        return replace(command, env=_huge_pages(), can_leave_spare=True) if module == EMBEDDED else command
+        if module != EMBEDDED:
+            return command
+        return replace(command, env=_huge_pages(), warm_arguments=lambda log: argv[-1:])
 
 
 def _huge_pages() -> dict[str, str]:

@@ -6,7 +6,6 @@ from onward._protocol.requests import Request
 from onward._protocol.results import Outcome
 
 LOST_PEER_EXIT = 70  # a rank ends with this when another has gone first, and so is not the one to name
-SPARE_VARIABLE = "ONWARD_SPARE_FD"  # a socket for the spare process that an engine is invited to leave
 
 
 class Launch(Struct, frozen=True, kw_only=True):
@@ -23,13 +22,6 @@ class Launch(Struct, frozen=True, kw_only=True):
     neighbours: int = 0  # other replicas that share this host's memory
     scratch: str  # an empty folder that the ranks share, for their rendezvous
     channel_fd: int | None = None  # rank 0's socket to the supervisor
-
-
-class Fork(Struct, frozen=True):
-    """Asks a spare for a new rank. The log and any channel come with it, and the answer is the pid."""
-
-    launch: str  # as JSON
-    variables: dict[str, str]
 
 
 class Submit(Struct, frozen=True, tag=True):

@@ -13,7 +13,7 @@ from onward._protocol.framing import Unframer
 from onward._protocol.replica_messages import Probe, Report, Run, Start, ToSupervisor
 from onward._supervisor import linux
 from onward._supervisor.lifecycle import Learned, Lifecycle
-from onward._supervisor.spare import Spare
+from onward._supervisor.standby import Standby
 from onward._supervisor.uplink import Uplink
 from onward._supervisor.watchdog import Watchdog
 
@@ -48,15 +48,15 @@ class Supervisor:
     async def run_engines(self) -> None:
         start = await self._starts.get()
         self._uplink.redact.add(secrets_in(start.settings))
-        learned, spare = Learned(Watchdog(start.settings.engine.stall_timeout_s)), Spare()
+        learned, standby = Learned(Watchdog(start.settings.engine.stall_timeout_s)), Standby()
         try:
             while True:
                 await asyncio.sleep(start.delay_s)
-                self._lifecycle = Lifecycle(start, self._marker, self._uplink, learned, spare)
-                await self._lifecycle.live()
-                start = await self._starts.get()
+                self._lifecycle = Lifecycle(start, self._marker, self._uplink, learned, standby)
+                if await self._lifecycle.live():
+                    start = await self._starts.get()
         finally:
-            spare.discard()
+            standby.discard()
 
     async def beat_while_parent_lives(self) -> None:
         """The stream alone is not enough: a fork of the coordinator would hold it open."""

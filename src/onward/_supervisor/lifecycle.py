@@ -20,12 +20,12 @@ from onward._supervisor.admission import Admission
 from onward._supervisor.evidence import Evidence, take_evidence
 from onward._supervisor.health_monitor import HealthMonitor
 from onward._supervisor.log import EngineLog
-from onward._supervisor.post_mortem import with_cause, with_odd_rank
+from onward._supervisor.post_mortem import is_about_memory, with_cause, with_odd_rank
 from onward._supervisor.prefetch import Prefetch
 from onward._supervisor.prober import Baseline, CorruptError, Prober
 from onward._supervisor.processes import ProcessTree
 from onward._supervisor.soundness import probe_interval_s
-from onward._supervisor.spare import Spare
+from onward._supervisor.standby import Standby
 from onward._supervisor.startup import QUIET_LIMIT_S, StartupWatch
 from onward._supervisor.uplink import Uplink
 from onward._supervisor.watchdog import Stage, Watchdog
@@ -37,6 +37,7 @@ _DYING_S = 2.0  # an engine's sockets close a moment before its exit status can 
 _LEAD_UP_S = 60.0  # an engine can take this long to die of what it has logged
 _DOUBT_INTERVAL_S = 1.0  # between probes, if a healthy model keeps repeating itself
 _TEST_REQUEST_PATIENCE = 2.0  # times the stall deadline, since the engine is cold
+_WARM_QUIET_LIMIT_S = 30.0  # a fork that hangs does so in silence, and a wrong guess costs only a cold start
 _OTHER_FILES = 128  # that the supervisor or the server has open, beside a socket for each request
 
 
@@ -50,19 +51,19 @@ class Learned:
 
 
 class Lifecycle:
-    def __init__(self, start: Start, marker: str, uplink: Uplink, learned: Learned, spare: Spare) -> None:
+    def __init__(self, start: Start, marker: str, uplink: Uplink, learned: Learned, standby: Standby) -> None:
         watchdog = learned.watchdog
         self.probe_wanted = asyncio.Event()
         self._start, self._settings = start, start.settings
         self._uplink = uplink
         self._learned, self._watchdog = learned, watchdog
-        self._spare = spare
+        self._standby = standby
         self._wake = asyncio.Event()
         self._failure: Exception | None = None
         self._scratch = leftovers.make_scratch(marker)
         (rendezvous := self._scratch / "engine").mkdir()
         self._log = EngineLog(self._scratch, uplink.redact)
-        self._tree = ProcessTree(self._scratch, marker, spare, on_exit=self._wake.set)
+        self._tree = ProcessTree(self._scratch, marker, standby, on_exit=self._wake.set)
         self._engine = make_engine(self._settings, rendezvous, after_fault=start.after_fault)
         uplink.redact.add(secret for command in self._engine.commands for secret in command.secrets)
         doubt = self.probe_wanted.set if self._settings.engine.probes else None
@@ -83,11 +84,16 @@ class Lifecycle:
             self._watchdog.patience = message.patience
             self._workload.submit(message.requests)
 
-    async def live(self) -> None:
-        """Ends with a fault, a refusal or a cancellation, and leaves nothing behind."""
+    async def live(self) -> bool:
+        """Ends with a fault, a refusal or a cancellation, and leaves nothing behind.
+
+        Returns False if it was only a warm start that failed, and a cold one should follow.
+        """
         serving = None
         try:
             self._tree.spawn(self._engine.commands, self._settings.engine, self._log.path)
+            if self._tree.started_warm and not self._settings.engine.start_timeout_s:
+                self._startup = StartupWatch(_WARM_QUIET_LIMIT_S)
             serving = asyncio.create_task(self._guarded(self._serve()))
             fault = await self._watch()
             serving.cancel()
@@ -98,8 +104,14 @@ class Lifecycle:
             if serving:
                 serving.cancel()
             await self._clean_up()
-        self._uplink.send(ending)
+        if try_cold := self._startup is not None and self._tree.started_warm:
+            self._standby.failures += 1
+            cause = ending.summary if isinstance(ending, Fault) else ending.message
+            self._uplink.send(Report(notices=[f"A warm start failed ({cause}), so the engine starts cold."]))
+        else:
+            self._uplink.send(ending)
         await asyncio.to_thread(self._tree.wait_for_gpu_memory)
+        return not try_cold
 
     async def _guarded(self, work: Coroutine[Any, Any, None]) -> None:
         try:
@@ -129,6 +141,10 @@ class Lifecycle:
             await self._prober.test()
         self._startup, self._accepting = None, True
         self._report()
+        if self._tree.started_warm:
+            self._standby.failures = 0
+        else:
+            self._standby.cold_log = self._log.tail()
         if queues := ready.queues and not engine.concurrency:
             learned, most = self._learned, min(MOST_SEQUENCES, linux.most_open_files() - _OTHER_FILES)
             learned.window = learned.window or Window(ready.concurrency, max(1, most))
@@ -247,6 +263,8 @@ class Lifecycle:
         log = self._log.tail() if starting else self._log.tail(fault.silent_s + _LEAD_UP_S)
         fault = with_odd_rank(fault, evidence, processes=len(self._tree.members))
         fault = with_cause(fault, log, self._settings.engine, starting=starting)
+        if is_about_memory(fault):
+            self._standby.cold_log = ""
         return self._with_evidence(fault, evidence)
 
     async def _evidence(self, fault: Fault) -> Evidence:
@@ -270,7 +288,7 @@ class Lifecycle:
         self._accepting = False
         self._monitor.calm()
         if self._startup:
-            self._spare.discard()  # in case the fault lay in what it had imported
+            self._standby.discard()  # in case the fault lay in what it had imported
         if survivors := self._tree.end():
             self._uplink.send(Report(log=f"[onward] SIGKILL did not end the processes {survivors}\n"))
         self._report(last=True)

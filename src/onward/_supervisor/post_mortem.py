@@ -42,3 +42,9 @@ def with_cause(fault: Fault, log: str, engine: EngineSettings, *, starting: bool
     if fault.kind is Kind.CRASH and (words := last_words(log, or_last_line=gave_up)):
         return replace(fault, summary=f"{fault.summary}: {words}")
     return fault
+
+
+def is_about_memory(fault: Fault) -> bool:
+    from onward._diagnosis.causes import memory
+
+    return any(cause.id == fault.cause for cause in memory.CAUSES)

@@ -1,4 +1,4 @@
-"""An engine's process tree: all the descendants of this supervisor, apart from the spare."""
+"""An engine's process tree: all the descendants of this supervisor, apart from the standby."""
 
 import asyncio
 import contextlib
@@ -15,13 +15,14 @@ import psutil
 
 from onward._diagnosis.tools import pids_on_gpus
 from onward._engines.interface import Command
-from onward._protocol.engine_messages import LOST_PEER_EXIT, SPARE_VARIABLE
+from onward._engines.standby import STANDBY_VARIABLE
+from onward._protocol.engine_messages import LOST_PEER_EXIT
 from onward._protocol.errors import OnwardError
 from onward._protocol.settings import EngineSettings
 from onward._supervisor import gauges, leftovers, linux
 from onward._supervisor.environment import engine_environment, stacks_folder
 from onward._supervisor.shared_memory import SharedMemory
-from onward._supervisor.spare import Forked, Spare
+from onward._supervisor.standby import Forked, Standby
 
 _RESCAN_INTERVAL_S = 1.0  # finding descendants reads all of /proc
 _GPU_RELEASE_WAIT_S = 60.0
@@ -37,13 +38,13 @@ class Exit:
 class ProcessTree:
     """`on_exit` is called as soon as a rank ends, since its peers follow within a fraction of a second."""
 
-    def __init__(self, scratch: Path, marker: str, spare: Spare, on_exit: Callable[[], None]) -> None:
+    def __init__(self, scratch: Path, marker: str, standby: Standby, on_exit: Callable[[], None]) -> None:
         self.stacks = stacks_folder(scratch)
         self.members: list[psutil.Process] = []
         self.rank_pids: tuple[int, ...] = ()
         self._scratch = scratch
         self._marker = marker
-        self._spare = spare
+        self._standby = standby
         self._on_exit = on_exit
         self._shared_memory = SharedMemory(scratch)
         self._children: dict[int, subprocess.Popen[bytes] | Forked] = {}
@@ -52,6 +53,10 @@ class ProcessTree:
         self._pidfds: set[int] = set()
         self._scanned_at = 0.0
         self.stacks.mkdir()
+
+    @property
+    def started_warm(self) -> bool:
+        return isinstance(next(iter(self._children.values()), None), Forked)
 
     def rank_of(self, pid: int) -> int | None:
         return self.rank_pids.index(pid) if pid in self.rank_pids else None
@@ -123,17 +128,17 @@ class ProcessTree:
     def _start(
         self, command: Command, variables: dict[str, str], log_fd: int, cores: tuple[int, ...] | None
     ) -> subprocess.Popen[bytes] | Forked:
-        if command.can_leave_spare and (forked := self._spare.fork(command, variables, log_fd)):
+        if forked := self._standby.fork(command, variables, log_fd):
             return forked
-        invites = command.can_leave_spare and not self._children
-        with self._spare.invitation(variables) if invites else contextlib.nullcontext(None) as fd:
+        invites = command.warm_arguments and self._standby.is_of_use and not self._children
+        with self._standby.invitation(variables) if invites else contextlib.nullcontext(None) as fd:
             try:
                 return subprocess.Popen(
                     command.argv,
                     stdin=subprocess.DEVNULL,
                     stdout=log_fd,
                     stderr=log_fd,
-                    env=variables | ({SPARE_VARIABLE: str(fd)} if fd else {}),
+                    env=variables | ({STANDBY_VARIABLE: str(fd)} if fd else {}),
                     pass_fds=(*command.pass_fds, fd) if fd else command.pass_fds,
                     start_new_session=True,
                     preexec_fn=lambda: _settle_in(cores),
@@ -171,7 +176,7 @@ class ProcessTree:
             with contextlib.suppress(ChildProcessError):
                 if process.pid not in self._children and os.waitpid(process.pid, os.WNOHANG)[0]:
                     continue
-            if process != self._spare.process:
+            if process != self._standby.process:
                 found.append(process)
         return found
 

@@ -12,7 +12,7 @@ import msgspec
 
 from onward._engines.channel import Channel
 from onward._engines.embedded.options import parse_dtype, parse_options
-from onward._engines.embedded.spare import leave_spare
+from onward._engines.standby import leave_standby
 from onward._protocol.engine_messages import LOST_PEER_EXIT, Launch, Ready, Refused
 from onward._protocol.errors import OnwardError
 
@@ -57,11 +57,19 @@ def run(launch: Launch) -> None:
     engine.serve(channel)
 
 
+def _now_or_after_standby(launch: Launch) -> Launch:
+    # With the channel still open in the standby, this engine's death would not end its stream.
+    if (channel := leave_standby(close=filter(None, [launch.channel_fd]))) is None:
+        return launch
+    launch = msgspec.json.decode(sys.argv[1], type=Launch)
+    return msgspec.structs.replace(launch, channel_fd=channel[0] if channel else None)
+
+
 def main() -> int:
     launch = msgspec.json.decode(sys.argv[1], type=Launch)
     try:
         import_libraries(launch)
-        launch = leave_spare(launch)
+        launch = _now_or_after_standby(launch)
         run(launch)
     except SystemExit:  # the supervisor is gone
         return 0

@@ -10,6 +10,7 @@ from onward._engines.http.target import Target, free_port
 from onward._engines.interface import Command
 from onward._engines.servers import llamacpp, lmdeploy, sglang, vllm
 from onward._engines.servers.dialect import ServerDialect
+from onward._engines.servers.fetching import site_for
 from onward._engines.servers.recipe import HOST, Recipe
 from onward._protocol.interpreter import python_running
 from onward._protocol.remedies import Remedy
@@ -37,13 +38,19 @@ def server_target(settings: Settings) -> Target:
     task = replace(settings.task, prompt=None, system=None, sampling=Sampling(), tools=None, extra=None)
     order = msgspec.json.encode(Settings(task=task, engine=settings.engine)).decode()
     argv = [*python_running("onward._engines.servers.launcher"), order, str(port)]
+
+    def warm_arguments(cold_log: str) -> list[str]:
+        _python, _, _script, *arguments = recipe.argv(site_for(recipe, port))  # all is here by now
+        return arguments + recipe.warm_flags(cold_log)
+
+    warm = warm_arguments if settings.engine.name in PYTHON_SERVERS else None
     return Target(
         url=f"http://{HOST}:{port}",
         key=key,
         dialect=dialect,
         description=recipe.label,
         concurrency=recipe.concurrency,
-        command=Command(argv, env={recipe.key_variable: key}, secrets=(key,)),
+        command=Command(argv, env={recipe.key_variable: key}, secrets=(key,), warm_arguments=warm),
         metrics=recipe.metrics,
         stream_interval=recipe.stream_interval,
         rank_title=recipe.rank_title,

@@ -9,6 +9,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from onward._engines import standby
 from onward._protocol.errors import OnwardError
 from onward._protocol.paths import expand_home
 
@@ -23,11 +24,18 @@ print(json.dumps([spec and spec.origin, versions[0] if versions else ""]))
 """
 # Runs a module as `python -m` would, but without the working folder on the path. A flag in the first
 # argument gets the key from the environment, so that it never shows in the list of processes.
-_RUN_SERVER = (
-    "import sys; sys.path[:] = filter(None, sys.path); import os, runpy; flag = sys.argv.pop(1); "
-    "sys.argv += [flag, os.environ.pop('ONWARD_ENGINE_KEY')] if flag else []\n{prelude}\n"
-    "runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
-)
+_RUN_SERVER = """\
+import sys; sys.path[:] = filter(None, sys.path); import importlib, os, runpy
+{prelude}
+importlib.import_module(sys.argv[2])
+if runpy.run_path({standby!r})["leave_standby"]({imports!r}) is not None:
+    exec({when_warm!r})
+flag, module = sys.argv.pop(1), sys.argv.pop(1)
+sys.argv += [flag, os.environ.pop("ONWARD_ENGINE_KEY")] if flag else []
+if not hasattr(sys.modules[module], "__path__"):
+    del sys.modules[module]
+runpy.run_module(module, run_name="__main__", alter_sys=True)
+"""
 KEY_VARIABLE = "ONWARD_ENGINE_KEY"
 
 
@@ -37,9 +45,23 @@ class Package:
     folder: Path
     version: str
 
-    def running(self, module: str, *, key_flag: str = "", prelude: str = "") -> list[str]:
-        """`prelude` is Python that runs first, in a release as old as 3.8."""
-        return [self.python, "-c", _RUN_SERVER.format(prelude=prelude), key_flag, module]
+    def running(
+        self,
+        module: str,
+        *,
+        key_flag: str = "",
+        prelude: str = "",
+        imports: tuple[str, ...] = (),
+        when_warm: str = "",
+    ) -> list[str]:
+        """`prelude` runs first, and `when_warm` in a start from the standby. Both are Python 3.8.
+
+        The standby loads `imports` as well as `module`.
+        """
+        script = _RUN_SERVER.format(
+            prelude=prelude, standby=standby.__file__, imports=imports, when_warm=when_warm
+        )
+        return [self.python, "-c", script, key_flag, module]
 
     def has(self, path: str) -> bool:
         return (self.folder / path).exists()

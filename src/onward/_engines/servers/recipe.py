@@ -77,6 +77,10 @@ class Recipe(ABC):
     def command(self, site: Site) -> list[str]:
         """Without the user's flags and the remedies, which follow it."""
 
+    def warm_flags(self, cold_log: str) -> list[str]:
+        """Those that let a restart skip what the first start has measured, and logged."""
+        return []
+
     def translated(self, flags: Flags) -> Flags:
         """The user's or a script's flags, as this release spells them."""
         return flags

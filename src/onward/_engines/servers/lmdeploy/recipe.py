@@ -19,6 +19,8 @@ LOGPROBS_MODE = "--logprobs-mode"
 _SCORING, _BIASES, _SCHEMAS = "scoring", "biases", "schemas"  # features, which need its PyTorch engine
 _TRUST_CODE = "--trust-remote-code"
 
+_STANDBY_IMPORTS = ("lmdeploy.cli", "lmdeploy.serve.openai.api_server")
+
 
 class LmdeployRecipe(Recipe):
     title = "LMDeploy"
@@ -61,7 +63,8 @@ class LmdeployRecipe(Recipe):
         return read_release(self.package)
 
     def command(self, site: Site) -> list[str]:
-        argv = [*self.package.running("lmdeploy", key_flag="--api-keys"), "serve", "api_server", site.model]
+        argv = self.package.running("lmdeploy", key_flag="--api-keys", imports=_STANDBY_IMPORTS)
+        argv += ["serve", "api_server", site.model]
         argv += ["--server-name", HOST, "--server-port", str(site.port), "--model-name", SERVED_NAME]
         argv += ["--tp", str(self.engine.tp), "--dtype", self.task.dtype]
         argv += self.unless_given("--session-len", self.engine.max_model_len)

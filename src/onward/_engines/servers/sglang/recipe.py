@@ -21,6 +21,8 @@ from onward._protocol.requests import Request
 
 _NO_GRAPHS = ["--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"]
 
+_STANDBY_IMPORTS = ("sglang.srt.entrypoints.http_server",)
+
 
 class SglangRecipe(Recipe):
     title = "SGLang"
@@ -64,7 +66,7 @@ class SglangRecipe(Recipe):
 
     def command(self, site: Site) -> list[str]:
         argv = [
-            *self.package.running("sglang.launch_server", key_flag="--api-key"),
+            *self.package.running("sglang.launch_server", key_flag="--api-key", imports=_STANDBY_IMPORTS),
             "--model-path",
             site.model,
         ]

@@ -18,6 +18,7 @@ from onward._engines.servers.recipe import (
     Site,
 )
 from onward._engines.servers.traits import adapter_rank
+from onward._engines.servers.vllm import warm
 from onward._engines.servers.vllm.release import LOAD_ADAPTER_ROUTE, VllmRelease, read_release
 from onward._protocol.remedies import Remedy
 from onward._protocol.requests import Request
@@ -97,14 +98,16 @@ class VllmRecipe(Recipe):
     def command(self, site: Site) -> list[str]:
         package, release = self.package, self.release
         prelude = _OFFLINE_LIMITS + _READ_ONCE if release.picks_limits_by_use else ""
+        running = functools.partial(
+            package.running,
+            prelude=prelude,
+            imports=warm.IMPORTS,
+            when_warm=warm.FORK_CPU_RANKS if self.is_cpu_build else warm.FORK_RANKS,
+        )
         if release.has_serve_command:
-            argv = [*package.running("vllm.entrypoints.cli.main", prelude=prelude), "serve", site.model]
+            argv = [*running("vllm.entrypoints.cli.main"), "serve", site.model]
         else:
-            argv = [
-                *package.running("vllm.entrypoints.openai.api_server", prelude=prelude),
-                "--model",
-                site.model,
-            ]
+            argv = [*running("vllm.entrypoints.openai.api_server"), "--model", site.model]
         argv += self._adapter_flags(site) if self.adapters else []
         argv += ["--host", HOST, "--port", str(site.port), "--served-model-name", SERVED_NAME]
         argv += ["--tensor-parallel-size", str(self.engine.tp), "--dtype", self.task.dtype]
@@ -116,6 +119,12 @@ class VllmRecipe(Recipe):
         if "--generation-config" in release.flags and "--override-generation-config" in release.flags:
             argv += self.unless_given("--generation-config", "vllm")  # its max_new_tokens would cap ours
         return argv + self._image_flags() + self._parser_flags()
+
+    def warm_flags(self, cold_log: str) -> list[str]:
+        has_moved = self.memory_share and self.memory_share.after(self.engine.remedies, self.flags)
+        if has_moved or self.flags.has("--kv-cache-memory"):
+            return []
+        return self.if_known("--kv-cache-memory-bytes", warm.measured_cache_bytes(cold_log))
 
     def translated(self, flags: Flags) -> Flags:
         """A script's keywords are spelt for a late release. A switch that cannot be negated is off anyway."""

@@ -1,4 +1,4 @@
-"""Restarts from the spare process, in a real job."""
+"""Restarts from the standby, in a real job."""
 
 import json
 import os
@@ -11,12 +11,12 @@ from tests.job.harness import ONWARD, wait_until
 ROWS = 20_000  # so many that the job outlasts the test
 
 
-def spare_of(ranks):
-    (spare,) = (child for child in psutil.Process(ranks[0]).parent().children() if child.pid not in ranks)
-    return spare
+def standby_of(ranks):
+    (standby,) = (child for child in psutil.Process(ranks[0]).parent().children() if child.pid not in ranks)
+    return standby
 
 
-def test_ranks_restart_without_their_imports_unless_the_spare_is_gone(work, llama):
+def test_ranks_restart_without_their_imports_unless_the_standby_is_gone(work, llama):
     (work.path / "rows.jsonl").write_text("".join(f'{{"prompt": "Row {n}"}}\n' for n in range(ROWS)))
     argv = ["run", "rows.jsonl", "-o", "out.jsonl", "--model", llama, "--engine=torch", "--tp=2"]
     job = work.spawn(ONWARD, *argv, "--max-tokens=4", "--concurrency=2")
@@ -31,22 +31,22 @@ def test_ranks_restart_without_their_imports_unless_the_spare_is_gone(work, llam
         return status["incidents"][-1], ranks, log.count("is importing torch")
 
     first = work.wait_until_serving()
-    spare = spare_of(first["rank_pids"])
-    assert spare.pid not in first["pids"]
+    standby = standby_of(first["rank_pids"])
+    assert standby.pid not in first["pids"]
 
     _, ranks, imports = strike(first["rank_pids"][0], signal.SIGKILL)
-    assert imports == 2 and spare_of(ranks) == spare
+    assert imports == 2 and standby_of(ranks) == standby
 
     incident, ranks, imports = strike(ranks[1], signal.SIGSTOP)
     assert imports == 2 and (incident["kind"], incident["rank"]) == ("stall", 1)
     assert "embedded/engine.py" in (work.job / incident["evidence"] / "stack-rank0.txt").read_text()
 
-    spare.kill()
+    standby.kill()
     incident, ranks, imports = strike(ranks[1], signal.SIGKILL)
     assert imports == 4 and incident["rank"] == 1 and "SIGKILL" in json.dumps(incident)
 
-    spare = spare_of(ranks)
-    spare.suspend()
-    spare.parent().kill()
+    standby = standby_of(ranks)
+    standby.suspend()
+    standby.parent().kill()
     job.kill()
     wait_until(lambda: not work.processes())

@@ -1,4 +1,4 @@
-"""The supervisor's end of the spare process that an engine may leave, to be restarted from."""
+"""The supervisor's end of the standby process that an engine may leave, to be restarted from."""
 
 import contextlib
 import os
@@ -10,12 +10,12 @@ import msgspec
 import psutil
 
 from onward._engines.interface import Command
-from onward._protocol.engine_messages import Fork
 from onward._supervisor.environment import STACKS_VARIABLE
 
 _FORK_WAIT_S = 2.0  # it takes milliseconds
 _END_WAIT_S = 1.0
 _PID_BYTES = 32
+_MOST_FAILURES = 2  # in a row; then each restart would only cost a warm start as well as a cold one
 
 
 @dataclass
@@ -31,10 +31,12 @@ class Forked:
         return self.returncode
 
 
-class Spare:
+class Standby:
     """It outlives each engine. Whenever it cannot help, the engine simply starts cold and leaves another."""
 
     def __init__(self) -> None:
+        self.cold_log = ""  # of the start that left it, while what that measured still holds
+        self.failures = 0
         self._line: socket.socket | None = None
         self._process: psutil.Process | None = None
         self._variables: dict[str, str] = {}
@@ -47,6 +49,10 @@ class Spare:
                 self._process = psutil.Process(int(self._line.recv(_PID_BYTES)))
         return self._process
 
+    @property
+    def is_of_use(self) -> bool:
+        return self.failures < _MOST_FAILURES
+
     @contextlib.contextmanager
     def invitation(self, variables: dict[str, str]) -> Iterator[int]:
         """The socket for a process that is about to start with these variables."""
@@ -58,12 +64,18 @@ class Spare:
 
     def fork(self, command: Command, variables: dict[str, str], log_fd: int) -> Forked | None:
         """Libraries read their variables when imported, so a remedy that changes one needs a cold start."""
-        own = {STACKS_VARIABLE: variables[STACKS_VARIABLE]}
-        if not (self._line and self.process and self._variables | own == variables):
+        own = {
+            name: value
+            for name, value in variables.items()
+            if name == STACKS_VARIABLE or value in command.secrets
+        }
+        if not (
+            command.warm_arguments and self._line and self.process and self._variables | own == variables
+        ):
             return None
         try:
             self._line.settimeout(_FORK_WAIT_S)
-            order = msgspec.json.encode(Fork(command.argv[-1], own))
+            order = msgspec.json.encode([command.warm_arguments(self.cold_log), own])
             socket.send_fds(self._line, [order], [log_fd, *command.pass_fds])
             return Forked(int(self._line.recv(_PID_BYTES)))
         except (OSError, ValueError):
@@ -78,3 +90,4 @@ class Spare:
         if self._line:
             self._line.close()
         self._line = self._process = None
+        self.cold_log = ""
