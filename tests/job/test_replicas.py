@@ -7,6 +7,8 @@ from collections import Counter
 import psutil
 import pytest
 
+from onward._journal.folder import JobFolder
+from onward._journal.history import History
 from onward._pool.placement.local import LocalPlacement
 from onward._protocol.errors import UsageError
 from onward._protocol.settings import EngineSettings, Settings, Task
@@ -72,9 +74,10 @@ def test_cores_are_split_and_the_job_resumes_on_another_number_of_replicas(work)
     assert first.isdisjoint(second) or len(os.sched_getaffinity(0)) == 1
     process.kill()
     process.wait()
+    unconfirmed = len(History(JobFolder(work.job)).unverified)
     work.run(work.server_command(), "--replicas=3")
     assert_whole(work, 2000)
-    assert len(work.prompts_sent()) <= 2000 + 8
+    assert len(work.prompts_sent()) <= 2000 + 8 + unconfirmed
 
 
 def test_a_killer_is_tried_on_one_replica(work):

@@ -2,34 +2,38 @@
 
 import heapq
 import itertools
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from onward._job.error_budget import ErrorBudget
 from onward._job.recorder import Recorder
 from onward._job.resume import Suspects
 from onward._journal import entries
 from onward._journal.folder import JobFolder
 from onward._journal.history import History
+from onward._journal.partials import PartialAnswers
 from onward._journal.writer import Writer
 from onward._pool.ledger import Ledger
 from onward._pool.placement.interface import Host
 from onward._pool.pool import Pool
 from onward._protocol.engine_messages import Ready
+from onward._protocol.errors import OnwardError
 from onward._protocol.incidents import Fault, Kind
 from onward._protocol.replica_messages import Answer, Probe, Report, Run, Start, Verified
 from onward._protocol.requests import ROWS_PER_CLIENT, Request, Sampling
-from onward._protocol.results import Choice, ErrorCode, FinishedRow, Outcome
+from onward._protocol.results import HARM_BY_CODE, Choice, ErrorCode, FinishedRow, Outcome
 from onward._protocol.rows import InputRow
 from onward._protocol.settings import EngineSettings, Settings, Task
 from onward._protocol.status import Times
 
 SETTINGS = Settings(task=Task(model="m"), engine=EngineSettings(name="sim"))
-PROBE_INTERVAL_S = 60
+PROBE_INTERVAL_S = 2  # that of a busy engine
 STUCK_AFTER_S = 30
 _BATCH_ROWS = 512
-_SAMPLING, _SOUND, _RUBBISH = Sampling(), (Choice("", "stop"),), (Choice("!!!", "stop"),)
+_SAMPLING, _SOUND, _RUBBISH = Sampling(), (Choice("fine", "stop"),), (Choice("!!!", "stop"),)
 
 
 @dataclass
@@ -41,6 +45,9 @@ class Machine:
     slowness: int = 1
     starts: bool = True
     rejects: bool = False
+    cause: str = "unknown"  # of its deaths
+    dies_after: int | None = None  # this many answers of each start
+    refuses: range | set = field(default_factory=set)  # rows
     dies_on: range | set = field(default_factory=set)
     corrupts_on: set = field(default_factory=set)  # all its answers from then on are rubbish
     sticks_on: set = field(default_factory=set)  # that row alone never moves
@@ -107,15 +114,16 @@ class _Engine:
             row = heapq.heappop(self._running)[1]
             tokens = world.length_of(row % ROWS_PER_CLIENT)
             outcome = Outcome(choices=_RUBBISH if self._corrupt else _SOUND, completion_tokens=tokens)
-            answers.append(
-                Answer(row, Outcome.failed(ErrorCode.REJECTED, "no") if self._machine.rejects else outcome, 0)
-            )
+            rejects = self._machine.rejects or row in self._machine.refuses
+            answers.append(Answer(row, Outcome.failed(ErrorCode.REJECTED, "no") if rejects else outcome, 0))
         self._answers += len(answers)
+        if self._answers > (self._machine.dies_after or math.inf):
+            self._noticed_at = world.now
         return Report(answers, generated)
 
     def _probe(self):
         is_due = self._probe_wanted or self._world.now % PROBE_INTERVAL_S == 0
-        if not (self._serving and self._world.probes and is_due):
+        if not (self._serving and self._world.probes and is_due) or self._noticed_at is not None:
             return []
         self._probe_wanted = False
         return [self._end(Kind.CORRUPT) if self._corrupt else Verified(self._answers)]
@@ -133,21 +141,36 @@ class _Engine:
     def _end(self, kind):
         rows, silent_s = (*(row for _, row in self._running), *self._stuck), self._silent_s
         self._reset()
-        return Fault(kind=kind, summary="simulated", silent_s=silent_s, rows=rows)
+        return Fault(kind=kind, cause=self._machine.cause, summary="simulated", silent_s=silent_s, rows=rows)
 
 
 class SimulatedJob:
     """A journal, and the rows that it has yet to give to the pool."""
 
-    def __init__(self, path, rows, lessons=None):
+    def __init__(self, path, rows, lessons=None, retry_failed=False):
         (folder := JobFolder(path)).journal.mkdir(parents=True, exist_ok=True)
         self.history, self.ledger = History(folder), Ledger(Times(), 0.0)
         self.notices, self.recorded = [], Counter()  # the second, less those that were taken back
-        self._writer = Writer(self.history, SETTINGS)
+        index = self.history.index
+        retried = index.failed_rows() if retry_failed else []
+        killers = retry_failed * sum(index.errors(rows).get(code.value, 0) for code in HARM_BY_CODE)
+        self.history.apply(
+            unverified := entries.Revoked(self.history.unverified_answers(), "unverified"), 0, 0
+        )
+        partials = PartialAnswers(folder, max(self.history.lengths, default=0), index)
+        self._writer = Writer(self.history, SETTINGS, unverified, entries.Revoked(retried, "retry"))
+        partials.carry_over(self._writer.epoch)
         for replica, learned in (lessons or {}).items():  # as an earlier run would have left them
             self._writer.append(entries.Learned(replica, learned))
-        self.suspects = Suspects(self.history)
-        self.recorder = Recorder(self._writer, self.ledger, lambda said: self.notices.append(said.text), list)
+        self.suspects = Suspects(self.history, killers)
+        self.recorder = Recorder(
+            self._writer,
+            partials,
+            self.ledger,
+            ErrorBudget(len(retried)),
+            lambda said: self.notices.append(said.text),
+            list,
+        )
         self.recorder.append = self._append
         self._rows = (row for row in range(rows) if row not in self.history.index)
 
@@ -195,9 +218,18 @@ class World(SimulatedJob):
     """The pool's placement, and its first job."""
 
     def __init__(
-        self, path, machines, rows, *, concurrency=4, length_of=lambda row: 3, probes=True, lessons=None
+        self,
+        path,
+        machines,
+        rows,
+        *,
+        concurrency=4,
+        length_of=lambda row: 3,
+        probes=True,
+        lessons=None,
+        retry_failed=False,
     ):
-        super().__init__(path, rows, lessons)
+        super().__init__(path, rows, lessons, retry_failed)
         self.machines, self.concurrency, self.length_of, self.probes = (
             machines,
             concurrency,
@@ -233,6 +265,9 @@ class World(SimulatedJob):
                 self.now += 1
                 self.pool.turn(1.0)
                 assert self.now < 200_000, "the job never ends"
+        except OnwardError as error:
+            self.pool.fail(error)
+            raise
         finally:
             for job in self.jobs:
                 job.close()

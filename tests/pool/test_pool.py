@@ -105,6 +105,7 @@ def test_suspicion_survives_a_resume_on_fewer_replicas(tmp_path):
     assert first.history.incidents[1].replica != "r0"
     second = World(tmp_path, healthy(1, dies_on={35}), 200).run()
     assert second.errors == {35: "kills-engine"}
+    first.recorded.subtract(first.history.unverified)
     assert first.recorded + second.recorded == dict.fromkeys(range(200), 1)
     assert len(second.history.incidents) <= 5
 
@@ -170,9 +171,7 @@ def test_whatever_happens_each_row_is_recorded_once_and_only_killers_fail(finish
     chance = random.Random(seed)
     rows = chance.randrange(1, 400)
     killers = set(chance.sample(range(rows), min(rows // 50, chance.randrange(3))))
-    # What an engine wrote is kept if it dies before its next probe, so corruption comes alone.
-    corrupts = seed % 3 == 0
-    harms = {row: 2 if corrupts else chance.randrange(2) for row in sorted(killers)}
+    harms = {row: chance.randrange(3) for row in sorted(killers)}
     troubles = [{}, {}, {}, {"starts": False}, {"rejects": True}, {"slowness": 30}, {"start_s": 90}]
     machines = [Machine()] + [Machine(**chance.choice(troubles)) for _ in range(chance.randrange(6))]
     chance.shuffle(machines)
@@ -184,9 +183,54 @@ def test_whatever_happens_each_row_is_recorded_once_and_only_killers_fail(finish
                 {row for row in killers if harms[row] == harm} for harm in range(3)
             )
         machine.faults = sorted(
-            (chance.randrange(300), chance.choice((0, 30)))
-            for _ in range(0 if corrupts else chance.randrange(2))
+            (chance.randrange(300), chance.choice((0, 30))) for _ in range(chance.randrange(2))
         )
     lengths = [chance.choice((1, 2, 3, 40)) for _ in range(rows)]
     errors = {row: "stalls-engine" if harm == 1 else "kills-engine" for row, harm in harms.items()}
     finish(machines, rows, errors, concurrency=chance.choice((1, 4, 32)), length_of=lengths.__getitem__)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_no_rubbish_is_kept_when_the_engine_or_the_job_dies_before_a_probe(tmp_path, seed):
+    chance = random.Random(seed)
+    for _ in range(3):
+        spoiled_at = chance.randrange(6, 30)
+        machine = Machine(corruptions=[spoiled_at], faults=[(spoiled_at + chance.randrange(2), 0)])
+        killed_at = spoiled_at + chance.choice((0, 1, 20))
+        World(tmp_path, [machine], 400, length_of=lambda row: 1).run(
+            lambda world, at=killed_at: world.now >= at
+        )
+    world = World(tmp_path, healthy(1), 400).run()
+    assert (world.history.status().rows.ok, world.rubbish) == (400, [])
+
+
+@pytest.mark.parametrize("answers", [1, 3, 20, 31, 32])
+def test_an_engine_that_dies_before_every_regular_probe_still_gets_rows_confirmed(finish, answers):
+    finish([Machine(dies_after=answers)], 100, concurrency=32, length_of=lambda row: 1)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_if_the_engine_can_answer_a_good_row_then_repeating_the_command_ends_the_job(tmp_path, seed):
+    chance = random.Random(seed)
+    rows = chance.choice((20, 70, 450))
+    first = chance.choice((0, 1, rows // 2))
+    killers = set(range(first, min(rows - 1, first + chance.choice((5, 17, 40)))))
+    refused = set(range(rows)) - killers - {rows - 1} if chance.random() < 0.3 else set()
+    cause = chance.choice(("unknown", "unknown", "disk-full", "preempted", "gpu-fell-off-bus"))
+    options = {"concurrency": chance.choice((1, 8, 64)), "length_of": lambda row: 1}
+    replicas = chance.choice((1, 1, 3))
+
+    def runs_until_done(**more):
+        reasons = []
+        for run in range(1, 12):
+            machines = healthy(replicas, dies_on=killers, refuses=refused, cause=cause, start_s=1)
+            try:
+                return run, World(tmp_path, machines, rows, **options, **more).run()
+            except OnwardError as error:
+                reasons.append(str(error).partition("\n")[0])
+        raise AssertionError(f"No run ends the job on {replicas} with {cause}: {reasons[-1]}")
+
+    expected = dict.fromkeys(killers, "kills-engine") | dict.fromkeys(refused, "rejected")
+    assert runs_until_done(retry_failed=seed % 2)[1].errors == expected
+    runs, world = runs_until_done(retry_failed=True)
+    assert (runs, world.errors) == (1, expected)

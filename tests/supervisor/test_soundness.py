@@ -54,4 +54,4 @@ def test_floods_and_nan_call_for_a_probe_and_ordinary_rows_do_not():
 
 
 def test_probes_are_spaced_by_their_cost():
-    assert [probe_interval_s(cost_s) for cost_s in (0.001, 0.1, 5)] == [5, 20, 60]
+    assert [probe_interval_s(cost_s) for cost_s in (0.001, 0.1, 5)] == [2, 20, 60]

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
+from urllib.parse import unquote
 
 import msgspec
 
@@ -23,14 +24,18 @@ _LABELLED = re.compile(
     )
     ( [^\s"'&,\[\]<][^\s"'&,\]]* )"""
 )
-_URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)([^/\s@]+)(?=@)")
+_URL_LOGIN = re.compile(r"(://)([^/\s\"']+)(?=@)")  # a key may be given as the user, and may hold an @
+_TYPED_LOGIN = re.compile(r"://(\S+)@")  # what a user types may hold even a slash
 _WELL_KNOWN = re.compile(r"\b(?:sk-[\w-]{16,}|hf_[A-Za-z0-9]{20,}|gh[pousr]_\w{20,}|AKIA[A-Z0-9]{16})")
 
 
 def secrets_in(settings: Settings) -> set[str]:
     engine = settings.engine
     given = " ".join((engine.name, *engine.more_urls, engine.command or "", *engine.args))
-    labelled = {match[2] for pattern in (_LABELLED, _URL_PASSWORD) for match in pattern.finditer(given)}
+    labelled = {match[2] for match in _LABELLED.finditer(given)}
+    for login in _TYPED_LOGIN.findall(given):
+        user, _, password = login.partition(":")
+        labelled |= {login, password or user, unquote(password or user)}
     return labelled | _secret_values(re.findall(r"(\w+)=(\S+)", given))
 
 
@@ -52,7 +57,7 @@ class Redactor:
     def __call__(self, text: str) -> str:
         for value in self._values:
             text = text.replace(value, HIDDEN)
-        for pattern in (_LABELLED, _URL_PASSWORD):
+        for pattern in (_LABELLED, _URL_LOGIN):
             text = pattern.sub(rf"\1{HIDDEN}", text)
         return _WELL_KNOWN.sub(HIDDEN, text)
 

@@ -1,6 +1,6 @@
 """What a supervisor needs from an engine of any kind."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -24,6 +24,18 @@ class Command:
 
 
 @dataclass(slots=True)
+class TokenLog:
+    """The tokens of one choice so far, without the one that ends it."""
+
+    tokens: list[int]  # only grows, and is replaced to go back
+    saved: int  # how many of them the coordinator has
+
+    def go_back(self, length: int) -> None:
+        if length < len(self.tokens):
+            self.tokens, self.saved = self.tokens[:length], min(self.saved, length)
+
+
+@dataclass(slots=True)
 class Progress:
     """The engine counts here while it works on one request, and the watchdog reads it."""
 
@@ -31,6 +43,7 @@ class Progress:
     retries: int = 0
     resting: bool = False  # held back on purpose, so its silence means nothing
     unseen_tokens: int = 0  # that it may write without a step, where not every token is streamed
+    logs: Sequence[TokenLog] = ()  # for each choice of a request that `can_continue`
 
 
 @dataclass(slots=True)
@@ -87,6 +100,9 @@ class Engine(Protocol):
 
     async def answer(self, request: Request, progress: Progress) -> Outcome:
         """Cancelling this aborts the request. Raises EngineDownError, or OnwardError to stop the job."""
+
+    def make_way(self) -> None:
+        """A probe waits behind long answers. Free a place for it, without losing their tokens."""
 
     def find_ranks(self, titles: Mapping[int, str]) -> list[int] | None:
         """Given each descendant's pid and command line, the pids of the ranks in order.

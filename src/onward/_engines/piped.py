@@ -11,7 +11,17 @@ from pathlib import Path
 import msgspec
 
 from onward._engines.interface import Command, EngineDownError, Meter, Notices, Progress
-from onward._protocol.engine_messages import Abort, Done, FromEngine, Launch, Ready, Refused, Stepped, Submit
+from onward._protocol.engine_messages import (
+    Abort,
+    Done,
+    FromEngine,
+    Launch,
+    Ready,
+    Refused,
+    Stepped,
+    Submit,
+    Wrote,
+)
 from onward._protocol.errors import OnwardError
 from onward._protocol.framing import Unframer, frame
 from onward._protocol.interpreter import python_running
@@ -67,6 +77,9 @@ class PipedEngine(asyncio.Protocol):
             raise EngineDownError("it closed its socket")
         return outcome
 
+    def make_way(self) -> None:
+        pass  # its probes go ahead of all rows
+
     def find_ranks(self, titles: Mapping[int, str]) -> list[int] | None:
         return None
 
@@ -82,6 +95,11 @@ class PipedEngine(asyncio.Protocol):
         for message in self._unframer.feed(data):
             if isinstance(message, Stepped):
                 self._count(message)
+            elif isinstance(message, Wrote):
+                if (entry := self._open.get(message.ticket)) and entry[1].logs:
+                    log = entry[1].logs[message.written.choice]
+                    log.go_back(message.written.start)
+                    log.tokens += message.written.tokens
             elif isinstance(message, Done):
                 if (entry := self._open.get(message.ticket)) and not entry[0].done():
                     entry[0].set_result(message.outcome)

@@ -16,7 +16,13 @@ def some_samples(request: Request, first: int, count: int) -> Request:
     """Each gets the seed that vLLM would give it within the whole request."""
     sampling = request.sampling
     seed = None if sampling.seed is None else sampling.seed + first
-    return replace(request, sampling=replace(sampling, n=count, seed=seed))
+    partial = request.partial[first : first + count]
+    return replace(
+        request,
+        sampling=replace(sampling, n=count, seed=seed),
+        partial=partial,
+        first_choice=request.first_choice + first,
+    )
 
 
 def joined(parts: list[Outcome]) -> Outcome:

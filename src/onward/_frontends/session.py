@@ -56,15 +56,15 @@ class Session:
         return self._job.status
 
     def answer(self, requests: Sequence[Request]) -> list[Outcome]:
-        began_at, corruptions = time.monotonic(), self._corruptions()
+        began_at, corruptions, revocations = time.monotonic(), self._corruptions(), self._job.revocations
         rows = self._submit(requests)
         while True:
             outcomes = [future.result() for future in self._job.futures(rows)]
             if time.monotonic() - began_at >= _LONG_CALL_S:
                 self._wait_for_probe()
-            if corruptions == (corruptions := self._corruptions()):
+            if revocations == (revocations := self._job.revocations):
                 return outcomes
-            if len(rows) < self._rows.count:
+            if corruptions != (corruptions := self._corruptions()) and len(rows) < self._rows.count:
                 self._job.notify(
                     Notice("Answers of the last few calls may be corrupt. A rerun will mend them.")
                 )

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from onward._data.inputs.formats import short_name
 from onward._data.inputs.sampling import RowSampling
 from onward._data.outputs.export import write_output
+from onward._job.error_budget import ErrorBudget
 from onward._job.matching import Comparison, Matcher, negated
 from onward._job.opening import open_journal
 from onward._job.pace import Pace
@@ -43,6 +44,7 @@ _FOLDER_CHECK_INTERVAL_S = 1.0
 _TRUSTED_FROM_ROWS = 100_000  # fewer take under a second to compare with the journal
 _MOST_SHARERS = 32_768  # rows that wait for the answer to an identical one
 _ROOM_CHECK_S = 0.05
+_LAST_PROBE_S = 1.5  # of the 5 s that an interrupt may take
 
 
 class _InterruptedError(Exception):
@@ -69,15 +71,23 @@ class Job:
         self._interrupted = self._has_own_adapters = False
         self._pace = Pace()
         with contextlib.ExitStack() as undo, _naming_the_folder(plan.folder.path):
-            self._folder_lock, self._writer, self.trusted = open_journal(plan, notify, undo)
+            opened = open_journal(plan, notify, undo)
+            self._folder_lock, self._writer, self._partials, resumption, self.trusted = opened
             self.history = history = self._writer.history
             self._clock = self._tallied_at = self._checked_at = time.monotonic()
             ledger = Ledger(history.time, self._clock - (began_at or self._clock))
-            self._recorder = Recorder(self._writer, ledger, notify, lambda: self._wakes.put(None))
+            self._recorder = Recorder(
+                self._writer,
+                self._partials,
+                ledger,
+                ErrorBudget(resumption.retried_errors),
+                notify,
+                lambda: self._wakes.put(None),
+            )
             self.to_match = bytes(history.index.to_read_again(self.trusted.rows))
             are_calls = plan.settings.kind is JobKind.CALLS
             self._matcher = Matcher(history, self._writer.append, self.to_match, are_calls=are_calls)
-            self._suspects = Suspects(history)
+            self._suspects = Suspects(history, resumption.retried_killers)
             self.had_answers = history.index.has_answers()
             self._tick()
             threading.Thread(target=self._work, name="onward-job", daemon=True).start()
@@ -92,6 +102,11 @@ class Job:
     @property
     def has_unverified_rows(self) -> bool:
         return bool(self._recorder.unverified)
+
+    @property
+    def revocations(self) -> int:
+        """How often results have been taken back in this run."""
+        return self._recorder.revocations
 
     @property
     def is_idle(self) -> bool:
@@ -168,6 +183,9 @@ class Job:
         self._recorder.more_to_come = False
         self._wake_pool()
         self._wakes.put(None)
+
+    def fail(self, error: OnwardError) -> None:
+        self._recorder.fail(error)
 
     def interrupt(self) -> None:
         """Safe in a signal handler."""
@@ -250,6 +268,8 @@ class Job:
         try:
             with _naming_the_folder(self.plan.folder.path):
                 self._follow()
+                if not self._input_error:
+                    self._partials.delete()
                 self._export()
             state, self.error = (
                 (JobState.FAILED, self._input_error) if self._input_error else (JobState.COMPLETE, None)
@@ -281,10 +301,19 @@ class Job:
             # An engine that has loaded a row's adapter would not notice if it were trained again.
             linger_s = 0.0 if self._has_own_adapters or self._input_error else self.plan.linger_s
         finally:
+            self._wait_for_last_probe()
             with recorder.lock:
                 recorder.closed = True
             self._spend_idle_time()
             self._leave_pool(linger_s)
+
+    def _wait_for_last_probe(self) -> None:
+        """When a job stops early. A resume would redo the answers that are left unconfirmed."""
+        recorder, deadline = self._recorder, time.monotonic() + _LAST_PROBE_S
+        recorder.stopping = True
+        self._wake_pool()
+        while recorder.unverified and not recorder.pool_failed and time.monotonic() < deadline:
+            time.sleep(_ROOM_CHECK_S / 5)
 
     def _check_can_go_on(self) -> None:
         if self._recorder.failure:

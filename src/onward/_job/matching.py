@@ -143,7 +143,7 @@ class Matcher:
             if old.check not in (0, row.check):
                 false_matches.append(row)
             elif (new := _as_row(old, row)) != old:
-                rewritten.append(new)
+                rewritten.append(replace(new, unverified=False))
         if rewritten:
             self._append(*rewritten)
         self._kept += len(answered) - len(false_matches)

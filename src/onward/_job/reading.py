@@ -79,6 +79,10 @@ def export(history: History, output: Path) -> list[str]:
         response_field=settings.response_field if settings else None,
         model=settings.task.model if settings else "",
     )
+    if unverified := len(history.unverified_answers()):
+        notices.append(
+            f"No probe has confirmed the last answers ({unverified:,}) yet, so they may be redone."
+        )
     return [
         f"{damage}. Run the job again to redo any rows lost there." for damage in history.damage[:1]
     ] + notices

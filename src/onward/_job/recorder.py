@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from onward._data.inputs.formats import short_name
 from onward._job.error_budget import ErrorBudget
 from onward._journal import entries
+from onward._journal.partials import PartialAnswers
 from onward._journal.writer import Writer
 from onward._pool import client
 from onward._pool.ledger import Ledger
@@ -30,26 +31,40 @@ _MOST_SHARERS = 4096  # of one request
 class Recorder:
     """A request's `context` is the rows that end as it does: its own, and later ones that are identical."""
 
-    def __init__(self, writer: Writer, ledger: Ledger, notify: Notify, wake: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        writer: Writer,
+        partials: PartialAnswers,
+        ledger: Ledger,
+        errors: ErrorBudget,
+        notify: Notify,
+        wake: Callable[[], None],
+    ) -> None:
         self.lock = threading.RLock()  # over all of this, the writer and the history
         self.history, self.ledger, self.append = writer.history, ledger, writer.append
         self.more_to_come = True
         self.streaming = False  # someone reads the results as they are confirmed
-        self.closed = False
+        self.stopping = False  # it takes no more results, and waits only for a probe
+        self.closed = self.pool_failed = False
         self.failure: BaseException | None = None
         self.unfinished = self.sharers = 0  # rows
-        self.unverified: set[int] = set()
+        self.unverified = self.history.unverified
+        self.revocations = 0
         self.futures: dict[int, Future[Outcome]] = {}
         self.replicas: list[ReplicaStatus] = []
         self.finished = self.generated = 0  # rows and tokens in this run
         self._notify, self._wake = notify, wake
         self._greedy: dict[int, PendingRequest] = {}  # the unfinished ones, by fingerprint
-        self._errors = ErrorBudget()
+        self._partials, self._errors = partials, errors
         self._told: set[str] = set()
 
     @property
     def wants_probe(self) -> bool:
-        return bool(self.unverified) and (self.streaming or not self.more_to_come)
+        return bool(self.unverified) and (self.streaming or self.stopping or not self.more_to_come)
+
+    @property
+    def is_waiting_for_probe(self) -> bool:
+        return self.stopping or not self.unfinished
 
     @property
     def next_incident(self) -> int:
@@ -74,6 +89,7 @@ class Recorder:
             requests.append(
                 pending := PendingRequest(row.row, work, 2 * len(row.fields) + _REQUEST_BYTES, [row])
             )
+            pending.partial = self._partials.claim(row)
             if _has_one_answer(work):
                 self._greedy[row.fingerprint] = pending
         self._record(bad)
@@ -84,6 +100,8 @@ class Recorder:
             try:
                 for event in () if self.closed else events:
                     self._on_event(event)
+                if self._errors.reason_to_stop and (self.more_to_come or self.unfinished):
+                    raise OnwardError(self._errors.reason_to_stop)
             except Exception as error:
                 self.fail(error)
             if not (self.more_to_come or self.unfinished or self.unverified):
@@ -95,16 +113,25 @@ class Recorder:
 
     def _on_event(self, event: client.PoolEvent) -> None:
         match event:
-            case client.Finished():
+            case client.Finished() if not self.stopping:
                 self._finish(event.results, unverified=event.unverified)
-            case client.Confirmed():
-                self.unverified.difference_update(_rows_of(event.requests))
-            case client.Revoked() if rows := _rows_of(event.requests):
-                self.append(entries.Revoked(rows, "corrupt"))
-                self.unverified.difference_update(rows)
+            case client.Confirmed() if rows := _rows_of(event.requests):
+                self.append(entries.Verified.of(self.unverified.intersection(rows)))
+                self._partials.forget(rows)
+            case client.Revoked() if rows := [
+                row for row in _rows_of(event.requests) if row in self.unverified
+            ]:
+                self.append(entries.Revoked(rows, event.why))
+                self.revocations += 1
                 self.finished -= len(rows)
                 self.unfinished += len(rows)
                 self.sharers += len(rows) - len(event.requests)
+            case client.Saved() if event.pieces:
+                self._partials.save(
+                    (pending.context[0], pending.partial, piece)
+                    for pending, piece in event.pieces
+                    if pending.partial
+                )
             case client.Progress():
                 self._progress(event)
             case client.Logged():
@@ -121,33 +148,39 @@ class Recorder:
                 self._told.update([event.text] * event.once)
                 self._notify(event)
             case client.Failed():
+                self.pool_failed = True
                 self.fail(event.error)
 
     def _finish(self, results: list[Result], *, unverified: bool) -> None:
         ended = [(row, outcome, pending.attempts) for pending, outcome in results for row in pending.context]
-        self._record(ended)
+        self._record(ended, unverified=unverified)
         self.unfinished -= len(ended)
         self.sharers -= len(ended) - len(results)
-        if unverified:
-            self.unverified.update([row.row for row, _, _ in ended])
-        reason = None
+        if not unverified:
+            self._partials.forget(row.row for row, _, _ in ended)
         for pending, outcome in results:
             if self._greedy.get(fingerprint := pending.context[0].fingerprint) is pending:
                 del self._greedy[fingerprint]
-            reason = self._errors.ended(outcome) or reason
+            self._errors.ended(outcome, pending.id)
             if outcome.error and (harm := HARM_BY_CODE.get(outcome.error.code)):
                 row, folder = pending.context[0], short_name(self.history.folder.path)
                 replay = f"To see it: onward replay {folder} {row.row}"
                 self._notify(Notice(f"{row.where} {harm} the engine ({outcome.error.code.value}). {replay}"))
-        if reason:
-            raise OnwardError(reason)
+        if warning := self._errors.warning:
+            self._on_event(Notice(warning, once=True))
 
-    def _record(self, ended: list[tuple[InputRow, Outcome, int]]) -> None:
+    def _record(self, ended: list[tuple[InputRow, Outcome, int]], *, unverified: bool = False) -> None:
         if not ended:
             return
         finished = [
             FinishedRow(
-                row.row, row.fingerprint, Raw(row.fields), _located(outcome, row), attempts, row.check
+                row.row,
+                row.fingerprint,
+                Raw(row.fields),
+                _located(outcome, row),
+                attempts,
+                row.check,
+                unverified,
             )
             for row, outcome, attempts in ended
         ]

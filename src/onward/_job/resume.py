@@ -37,6 +37,9 @@ class Resumption:
     task: Task  # with its seed
     revoked: list[Revoked] = field(default_factory=list)  # recorded, but no longer valid
     notice: str | None = None
+    keeps_tokens: bool = False  # of unfinished answers
+    retried_errors: int = 0  # if these fail again, that is no news, and no reason to stop
+    retried_killers: int = 0  # among them
 
 
 def new_seed() -> int:
@@ -55,16 +58,22 @@ def resume(history: History, plan: Plan) -> Resumption:
         again = [
             row.row for row in failed if row.outcome.error and row.outcome.error.code not in HARM_BY_CODE
         ]
+    errors = index.errors(len(index)) if plan.options.retry_failed else {}
+    retried, killers = len(again), sum(errors.get(code.value, 0) for code in HARM_BY_CODE)
     if plan.settings.kind is JobKind.CALLS and history.ended and history.ended.state is JobState.COMPLETE:
         again += (row for row in index.finished_rows(len(index)) if index.fingerprint(row) & UNSEEDED)
-    revoked = [Revoked(rows, why) for rows, why in ((void, "settings"), (again, "retry")) if rows]
-    return Resumption(task, revoked, notice)
+    reasons = {"unverified": history.unverified_answers(), "settings": void, "retry": again}
+    revoked = [Revoked(rows, why) for why, rows in reasons.items() if rows]
+    changes = _differences(history.settings.task, task) if history.settings else []
+    keeps_tokens = all(name == flag("max_tokens") for name, _, _ in changes)
+    return Resumption(task, revoked, notice, keeps_tokens, retried, killers)
 
 
 class Suspects:
     """The rows that an earlier run suspected. A pool must get them with its first requests."""
 
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: History, retried_killers: int = 0) -> None:
+        self._retried_killers = retried_killers
         self._history, index = history, history.index
         rows = {row for lessons in history.lessons.values() for row in lessons.suspects() if row not in index}
         self._fingerprints = {row: index.fingerprint(row) if row < len(index) else 0 for row in rows}
@@ -92,7 +101,7 @@ class Suspects:
             if unclaimed.pop(new_row := row if is_in_place else by_content.get(fingerprint, -1), None):
                 new_rows[row] = new_row
         lessons = {replica: each.renumbered(new_rows.get) for replica, each in history.lessons.items()}
-        return Past(lessons, dict(history.incidents), index.has_answers())
+        return Past(lessons, dict(history.incidents), index.has_answers(), self._retried_killers)
 
 
 def _check_kind(history: History, plan: Plan) -> None:

@@ -16,7 +16,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from onward._journal.entries import Entry
+from onward._journal.entries import Entry, Verified
 from onward._journal.folder import JobFolder
 from onward._journal.index import BLOCK_ROWS, DETAIL_BYTES, RowIndex, RowMarks
 
@@ -32,6 +32,7 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     damage: list[str]
     rows: int
     mark_counts: list[int]
+    unverified: Verified = msgspec.field(default_factory=lambda: Verified([]))  # for its runs of rows
     layout: str = _LAYOUT
     blocks: list[int] = []
     marks_sum: int = 0

@@ -2,7 +2,8 @@
 
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain, starmap
 
 import msgspec
 from msgspec import Struct
@@ -74,6 +75,21 @@ class Revoked(_Entry, frozen=True, tag="revoked"):
     why: str
 
 
+class Verified(_Entry, frozen=True, tag="verified"):
+    """A probe has come back right since these rows finished."""
+
+    runs: list[tuple[int, int]]  # each from its first row up to, but without, the second
+
+    @classmethod
+    def of(cls, rows: Iterable[int]) -> "Verified":
+        known = set(rows)
+        starts = sorted(row for row in known if row - 1 not in known)
+        return cls(list(zip(starts, sorted(row + 1 for row in known if row + 1 not in known), strict=True)))
+
+    def rows(self) -> Iterator[int]:
+        return chain.from_iterable(starmap(range, self.runs))
+
+
 class Happened(_Entry, frozen=True, tag="incident"):
     incident: Incident
 
@@ -122,6 +138,7 @@ Entry = (
     | Reordered
     | Counted
     | Revoked
+    | Verified
     | Happened
     | Learned
     | Tallied

@@ -52,6 +52,9 @@ class JobFolder:
     def checkpoint(self, epoch: int) -> Path:
         return self.path / "checkpoints" / f"{epoch:06d}.bin"
 
+    def partials(self, epoch: int) -> Path:
+        return self.path / "partial" / f"{epoch:06d}.log"
+
     def engine_log(self, replica: str) -> Path:
         return self.path / "logs" / f"{replica}.log"
 

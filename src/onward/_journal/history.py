@@ -36,6 +36,7 @@ class _Fold(Generic[Index]):
         self.counted: int | None = None
         self.checked: entries.Checked | None = None
         self.reordered = False
+        self.unverified: set[int] = set()  # rows of the last run that no probe has confirmed
         self.incidents: dict[int, Incident] = {}
         self.lessons: dict[str, Lessons] = {}
         self.shifts: dict[str, entries.Shifted] = {}  # each replica's last, in the last run
@@ -65,7 +66,11 @@ class _Fold(Generic[Index]):
         about: object = None
         match entry:
             case FinishedRow():
+                if entry.unverified:
+                    self.unverified.add(entry.row)
                 return self.index.add(entry, epoch, offset)
+            case entries.Verified():
+                return self.unverified.difference_update(entry.rows())
             case entries.Asked():
                 return self.index.ask(entry.unpacked())
             case entries.Moved():
@@ -75,10 +80,11 @@ class _Fold(Generic[Index]):
             case entries.Revoked():
                 for row in entry.rows:
                     self.index.remove(row)
-                return None
+                return self.unverified.difference_update(entry.rows)
             case entries.Began():
                 self.settings, self.host = entry.settings, entry.host
                 self.ended, self.checked, self.shifts = None, None, {}
+                self.unverified.clear()
             case entries.Counted():
                 self.counted = entry.total
             case entries.Checked():
@@ -96,6 +102,10 @@ class _Fold(Generic[Index]):
         self._standing.pop((type(entry), about), None)
         self._standing[type(entry), about] = entry
         return None
+
+    def unverified_answers(self) -> list[int]:
+        """An error is not among them, since it cannot be taken for a sound answer."""
+        return sorted(row for row in self.unverified if row in self.index and not self.index.has_failed(row))
 
     def status(self) -> Status:
         """The job as the journal alone shows it, which is right once its coordinator has gone."""
@@ -122,6 +132,7 @@ class _Fold(Generic[Index]):
             cut_off=self.index.cut_off(self.total),
             looping=self.index.looping(self.total),
             cut_off_thinking=self.index.cut_off_thinking(self.total),
+            empty=self.index.empty(self.total),
         )
 
     def _read_fences(self, epochs: list[int]) -> dict[int, int]:
@@ -152,6 +163,7 @@ class _Fold(Generic[Index]):
                 self.lengths, self.sums = dict(found.lengths), dict(found.sums)
                 for entry in found.standing_entries():
                     self.apply(entry, epoch, 0)
+                self.unverified.update(found.unverified.rows())
                 return
 
     def _trusts(self, checkpoint: Checkpoint) -> bool:
@@ -216,6 +228,7 @@ class History(_Fold[RowIndex]):
             damage=self.damage,
             rows=len(self.index),
             mark_counts=self.index.mark_counts,
+            unverified=entries.Verified.of(self.unverified),
         )
 
     def _trusts(self, checkpoint: Checkpoint) -> bool:

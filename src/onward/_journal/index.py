@@ -14,11 +14,11 @@ BLOCK_ROWS = 4096  # the unit in which it grows, and in which a checkpoint saves
 DETAIL_BYTES = 20 * BLOCK_ROWS
 
 # Checkpoints store these numbers, so a new mark takes one that is free.
-_PENDING, _OK, _CUT_OFF, _LOOPING, _THINKING, _LOOPING_THINKING = 0, 1, 2, 3, 30, 31
+_PENDING, _OK, _CUT_OFF, _LOOPING, _EMPTY, _THINKING, _LOOPING_THINKING = 0, 1, 2, 3, 29, 30, 31
 _ERRORS = {code: mark for mark, code in enumerate(ErrorCode, start=4)}
 _MARKS = 32
 _CUT_OFFS = (_CUT_OFF, _LOOPING, _THINKING, _LOOPING_THINKING)
-_ANSWERS = (_OK, *_CUT_OFFS)
+_ANSWERS = (_OK, _EMPTY, *_CUT_OFFS)
 _OFFSET_BITS = 44  # 16 TiB a segment, and a million runs
 _IS_ERROR = bytes(mark in _ERRORS.values() for mark in range(256))
 _IS_CUT_OFF = bytes(mark in _CUT_OFFS for mark in range(256))
@@ -53,7 +53,7 @@ class RowMarks:
             plain, looping = (_THINKING, _LOOPING_THINKING) if thinking else (_CUT_OFF, _LOOPING)
             self._mark(row, looping if is_looping(outcome) else plain)
         else:
-            self._mark(row, _OK)
+            self._mark(row, _EMPTY if outcome.is_empty else _OK)
 
     def remove(self, row: int) -> None:
         if row in self:
@@ -100,6 +100,9 @@ class RowMarks:
     def cut_off(self, total: int) -> int:
         return sum(self._count(mark, total) for mark in _CUT_OFFS)
 
+    def empty(self, total: int) -> int:
+        return self._count(_EMPTY, total)
+
     def looping(self, total: int) -> int:
         return self._count(_LOOPING, total) + self._count(_LOOPING_THINKING, total)
 
@@ -111,7 +114,7 @@ class RowMarks:
         return {code: count for code, count in counts.items() if count}
 
     def counts(self, total: int) -> RowCounts:
-        ok, error = self._count(_OK, total) + self.cut_off(total), sum(self.errors(total).values())
+        ok, error = sum(self._count(mark, total) for mark in _ANSWERS), sum(self.errors(total).values())
         return RowCounts(total=total, ok=ok, error=error, pending=total - ok - error)
 
     def restore_marks(self, block: int, marks: bytes) -> None:

@@ -1,5 +1,6 @@
 """What a pool needs from whoever gives it requests, and all that it tells them."""
 
+import dataclasses
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -10,6 +11,7 @@ from onward._pool.ledger import Ledger
 from onward._pool.pending import PendingRequest, Result
 from onward._protocol.incidents import Fault, Incident, Lessons
 from onward._protocol.notices import Notice
+from onward._protocol.partial import Written
 from onward._protocol.requests import ROWS_PER_CLIENT
 from onward._protocol.status import ReplicaStatus
 
@@ -21,6 +23,7 @@ class Past:
     lessons: dict[str, Lessons] = field(default_factory=dict)  # by replica
     incidents: dict[int, Incident] = field(default_factory=dict)
     has_answers: bool = False
+    retried_killers: int = 0  # rows that were convicted, and are run again
 
 
 @dataclass(frozen=True)
@@ -36,9 +39,17 @@ class Confirmed:
 
 @dataclass(frozen=True)
 class Revoked:
-    """Their engine turned out to be corrupt. They run again, and finish again."""
+    """Their engine was corrupt, or ended before a probe could tell. They run again, and finish again."""
 
     requests: list[PendingRequest]
+    why: str
+
+
+@dataclass(frozen=True)
+class Saved:
+    """Each piece has just been added to its request's `partial`."""
+
+    pieces: list[tuple[PendingRequest, Written]]
 
 
 @dataclass(frozen=True)
@@ -80,7 +91,9 @@ class Failed:
     error: BaseException
 
 
-PoolEvent = Finished | Confirmed | Revoked | Happened | Judged | Learned | Notice | Logged | Progress | Failed
+PoolEvent = (
+    Finished | Confirmed | Revoked | Saved | Happened | Judged | Learned | Notice | Logged | Progress | Failed
+)
 
 
 class Client(Protocol):
@@ -88,11 +101,14 @@ class Client(Protocol):
 
     ledger: Ledger
     more_to_come: bool  # it may yet submit requests
-    unfinished: int  # how many of its rows are in the pool
 
     @property
     def wants_probe(self) -> bool:
         """Whether someone is waiting for its results to be confirmed."""
+
+    @property
+    def is_waiting_for_probe(self) -> bool:
+        """Whether that is all that it waits for."""
 
     @property
     def next_incident(self) -> int: ...
@@ -118,7 +134,10 @@ def share_of(event: PoolEvent, client: int) -> PoolEvent:
             own = [result for result in event.results if result[0].id // ROWS_PER_CLIENT == client]
             return Finished(own, event.unverified)
         case Confirmed() | Revoked():
-            return type(event)([each for each in event.requests if each.id // ROWS_PER_CLIENT == client])
+            requests = [each for each in event.requests if each.id // ROWS_PER_CLIENT == client]
+            return dataclasses.replace(event, requests=requests)
+        case Saved():
+            return Saved([piece for piece in event.pieces if piece[0].id // ROWS_PER_CLIENT == client])
         case Happened():
             return Happened(
                 event.incident, replace(event.fault, rows=own_rows(event.fault.rows)), event.action

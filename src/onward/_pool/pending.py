@@ -3,7 +3,9 @@
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from onward._protocol.partial import PartialAnswer
 from onward._protocol.requests import Request
 from onward._protocol.results import Outcome
 
@@ -20,8 +22,15 @@ class PendingRequest(Struct, eq=False, gc=False):
     size_bytes: int  # about, with its context
     context: Any = None  # the client's own
     attempts: int = 0
-    tokens: int = 0  # in its answer
+    tokens: int = 0  # in its answer, beyond `partial`
     rejected_by: tuple[str, ...] = ()  # replicas
+    partial: PartialAnswer | None = None  # the tokens that a probe has confirmed
+    gained_tokens: int = 0  # of them, in this attempt
+
+    def to_send(self) -> Request:
+        if not self.partial:
+            return self.request
+        return replace(self.request, partial=self.partial.for_request(self.request.sampling.n))
 
 
 Result = tuple[PendingRequest, Outcome]

@@ -20,6 +20,7 @@ from onward._pool.client import (
     Past,
     PoolEvent,
     Progress,
+    Saved,
     share_of,
 )
 from onward._pool.ledger import Phase
@@ -182,7 +183,9 @@ class Pool:
                 case Room():
                     self._decide(events.Resized(name, message))
                 case Verified():
-                    self._decide(events.ProbePassed(name, message.answers))
+                    if saved := replica.save_tokens(message.tokens):
+                        self._tell(Saved(saved))
+                    self._decide(events.ProbePassed(name, message.answers, [each for each, _ in saved]))
                 case Refused():
                     self._decide(events.CannotStart(name, message.message))
                 case Fault():
@@ -249,7 +252,7 @@ class Pool:
 
     def _after_dealing(self) -> None:
         waiting = [client for client in self.clients if client.wants_probe]
-        urgent = any(not client.unfinished for client in waiting)
+        urgent = any(client.is_waiting_for_probe for client in waiting)
         self._decide(events.Dealt(len(self._queue), probe_wanted=bool(waiting), probe_urgent=urgent))
         if self._queue.has_room:
             self.has_room.set()

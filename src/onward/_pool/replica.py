@@ -8,6 +8,7 @@ from onward._pool.pending import PendingRequest, Result
 from onward._pool.placement.interface import Host, Link, Lost
 from onward._protocol.engine_messages import Ready, Refused
 from onward._protocol.incidents import NODE_LOST, Fault, Kind
+from onward._protocol.partial import PartialAnswer, Written
 from onward._protocol.replica_messages import Answer, Probe, Report, Room, Run, Seen, Start, Verified
 from onward._protocol.settings import Settings
 from onward._protocol.status import ReplicaState, ReplicaStatus
@@ -76,11 +77,12 @@ class Replica:
     def send(self, requests: list[PendingRequest], patience: float = 1.0) -> None:
         for pending in requests:
             pending.attempts += 1
+            pending.gained_tokens = 0
             self.in_flight[pending.id] = pending
             self.sent_chars += pending.size_bytes
         if requests or patience != self._patience:
             self._patience = patience
-            self._open_link().send(Run([pending.request for pending in requests], patience))
+            self._open_link().send(Run([pending.to_send() for pending in requests], patience))
 
     def probe(self) -> None:
         self._open_link().send(Probe())
@@ -90,10 +92,21 @@ class Replica:
         for answer in answers:
             pending = self.in_flight.pop(answer.row)
             pending.attempts += answer.retries
-            pending.tokens = answer.outcome.completion_tokens
+            pending.tokens = max(0, answer.outcome.completion_tokens - len(pending.partial or ()))
             self._answered += pending.tokens
             results.append((pending, answer.outcome))
         return results
+
+    def save_tokens(self, pieces: list[tuple[int, Written]]) -> list[tuple[PendingRequest, Written]]:
+        saved = [(self.in_flight[row], piece) for row, piece in pieces if row in self.in_flight]
+        for pending, piece in saved:
+            if pending.partial is None:
+                pending.partial = PartialAnswer()
+            before = len(pending.partial)
+            pending.partial.add(piece)
+            pending.gained_tokens += len(pending.partial) - before
+            self._answered += len(pending.partial) - before
+        return saved
 
     def take_unanswered(self, only: tuple[int, ...] | None = None) -> list[PendingRequest]:
         return [self.in_flight.pop(row) for row in (tuple(self.in_flight) if only is None else only)]

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from onward._data.inputs.files import find_files, own_exports
 from onward._data.inputs.formats import short_name
 from onward._data.inputs.job_input import FileSource
+from onward._data.outputs.columns import ColumnCount, is_table
 from onward._data.outputs.export import check_output
 from onward._journal.folder import JobFolder
 from onward._pool.placement import cluster_has_gpus, place
@@ -64,6 +65,9 @@ def check_engine_and_model(plan: Plan) -> Iterator[Finding]:
 
 def check_rows(plan: Plan) -> None:
     plan.source.check(plan.preparer())
+    columns = ColumnCount()
+    for row in plan.source.head() if is_table(plan.settings.output) else ():
+        columns.add(row.fields, row.where)
 
 
 def place_replicas(plan: Plan) -> Iterator[Finding]:

@@ -2,9 +2,11 @@
 
 from msgspec import Struct
 
+from onward._protocol.partial import Written
 from onward._protocol.requests import Request
 from onward._protocol.results import Outcome
 
+WROTE_EVERY_TOKENS = 32
 LOST_PEER_EXIT = 70  # a rank ends with this when another has gone first, and so is not the one to name
 
 
@@ -54,10 +56,17 @@ class Stepped(Struct, frozen=True, tag=True):
     generated: int
 
 
+class Wrote(Struct, frozen=True, tag=True):
+    """Sent every so often for a request that `can_continue`. It never holds the token that ends an answer."""
+
+    ticket: int
+    written: Written
+
+
 class Done(Struct, frozen=True, tag=True):
     ticket: int
     outcome: Outcome
 
 
 ToEngine = Submit | Abort
-FromEngine = Ready | Refused | Stepped | Done
+FromEngine = Ready | Refused | Stepped | Wrote | Done

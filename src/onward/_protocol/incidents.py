@@ -71,7 +71,7 @@ class Trial(Struct, kw_only=True):
     strikes: int = 0  # failures of a row on its own
     stalls: int = 0  # at this same point; each doubles the deadline
     parent_load: int = 0  # the size of the trial that this was split from, until a part of it fails
-    probed: bool = False  # the fault was corruption, so a row passes only with a good probe after it
+    probed: bool = False  # a row passes only with a good probe after it
 
 
 class Conviction(Struct, frozen=True):
@@ -94,6 +94,9 @@ class Lessons(Struct, kw_only=True):
     unexplained: int = 0  # failures that did not recur
     load_limit: int | None = None  # rows in flight, lowered after an experiment
     remedies: list[Applied] = []  # those in force
+    # Why earlier runs gave up. The next one goes further before it does.
+    most_accused: int = 0
+    stopped_for: tuple[str, ...] = ()  # causes
 
     def suspects(self) -> set[int]:
         """The rows that must not be run in the ordinary way."""

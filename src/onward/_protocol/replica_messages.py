@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from onward._protocol.engine_messages import Ready, Refused
 from onward._protocol.incidents import Fault
+from onward._protocol.partial import Written
 from onward._protocol.requests import Request
 from onward._protocol.results import Outcome
 from onward._protocol.settings import Settings
@@ -57,6 +58,7 @@ class Verified(Struct, frozen=True, tag=True):
     """The engine was still sound after this many of its answers, counted from its start."""
 
     answers: int
+    tokens: list[tuple[int, Written]] = []  # and after these, of the rows that it is still writing
 
 
 class Room(Struct, frozen=True, tag=True):

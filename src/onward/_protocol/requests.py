@@ -4,6 +4,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from onward._protocol.partial import LONG_ANSWER_TOKENS
+
 # One turn in OpenAI's form. `content` is text, None (beside tool calls), or a list of
 # {"type": "text", "text": ...} and {"type": "image"} parts; the latter take `Request.images` in order.
 Message = dict[str, Any]
@@ -74,6 +76,25 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     token_ids: bool = False  # give tokens by id, those of the prompt too, if the engine can; else by text
     extra: dict[str, Any] | None = None  # other OpenAI body fields: passed on or rejected, never dropped
     chosen: tuple[str, ...] = ()  # the fields of `sampling` that this row sets itself
+    partial: tuple[tuple[int, ...], ...] = ()  # for each choice, the tokens to go on from, if the engine can
+    first_choice: int = 0  # of its row's, where it asks for only some of them
+
+    @property
+    def can_continue(self) -> bool:
+        """Whether its answer may be long, and would be the same if its beginning were part of the prompt."""
+        sampling = self.sampling
+        return sampling.max_tokens > LONG_ANSWER_TOKENS and not (
+            sampling.json_schema is not None
+            or sampling.presence_penalty
+            or sampling.frequency_penalty
+            or self.tools
+            or self.images
+            or self.is_scored
+            or self.logprobs
+            or self.top_logprobs
+            or self.prompt_logprobs
+            or (self.extra or {}).keys() - {"chat_template_kwargs"}
+        )
 
     @property
     def is_scored(self) -> bool:
@@ -88,4 +109,6 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     def prompt_chars(self) -> int:
         """About."""
         text_chars = len(self.prompt or "") + len(str(self.messages or ""))
-        return text_chars + _CHARS_PER_TOKEN * len(self.prompt_ids or ())
+        return text_chars + _CHARS_PER_TOKEN * (
+            len(self.prompt_ids or ()) + max(map(len, self.partial), default=0)
+        )

@@ -78,6 +78,14 @@ class Outcome(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
         return self.choices[0].text if self.choices else None
 
     @property
+    def is_empty(self) -> bool:
+        """The model ended each answer before it had said anything."""
+        for choice in self.choices:
+            if choice.finish_reason != "stop" or choice.tool_calls or choice.text.strip():
+                return False
+        return bool(self.choices)
+
+    @property
     def finish_reason(self) -> str | None:
         """`length` if any choice was cut off, so that one look at a row is enough."""
         if any(choice.finish_reason == "length" for choice in self.choices):
@@ -102,3 +110,4 @@ class FinishedRow(Struct, frozen=True, tag="row", tag_field="is", omit_defaults=
     outcome: Outcome
     attempts: int
     check: int = 0  # as in `InputRow`
+    unverified: bool = False  # until a `Verified` entry names it

@@ -80,3 +80,4 @@ class Status(Struct, frozen=True, kw_only=True):
     looping: int = 0  # those of them that were repeating themselves
     rates: Rates = Rates()
     cut_off_thinking: int = 0  # those of `cut_off` that had not got to their answer
+    empty: int = 0  # answers that ended by themselves, with nothing in them

@@ -7,9 +7,8 @@ from pathlib import Path
 from onward._engines import accelerators
 from onward._protocol.remedies import Remedy
 from onward._protocol.settings import EngineSettings
-from onward._supervisor.leftovers import MARKER_VARIABLE
+from onward._supervisor.leftovers import MARKER_VARIABLE, STACKS_VARIABLE
 
-STACKS_VARIABLE = "ONWARD_STACKS"
 STACK_SIGNAL = signal.SIGRTMIN + 7  # one that no engine is known to use
 
 _TELEMETRY_OFF = {
@@ -41,6 +40,7 @@ def engine_environment(
         "ONWARD_STACK_SIGNAL": str(STACK_SIGNAL),
         "PYTHONPATH": os.pathsep.join(filter(None, python_path)),
         "PYTHONUNBUFFERED": "1",
+        "SPT_NOENV": "1",  # or a rank that sets its title wipes the marker from /proc
     }
 
 

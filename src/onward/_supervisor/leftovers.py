@@ -14,6 +14,8 @@ import psutil
 from onward._supervisor import shared_memory
 
 MARKER_VARIABLE = "ONWARD_REPLICA"
+STACKS_VARIABLE = "ONWARD_STACKS"  # a folder in the scratch folder
+SUPERVISOR = "onward._supervisor"  # its last arguments are its marker and its socket
 
 _POLITE_WAIT_S = 1.0  # lets a wrapper such as `docker run` pass the signal on
 _KILL_WAIT_S = 10.0  # beyond this it is stuck in a driver, and waiting will not help
@@ -47,17 +49,24 @@ def end_processes(find: Callable[[], list[psutil.Process]]) -> list[psutil.Proce
     return alive
 
 
-def sweep(marker: str) -> None:
+def sweep(marker: str, *, from_another_run: bool = False) -> None:
     """Clean up after a supervisor that was killed. The marker is inherited, and only visible on this host."""
-    scratches = [
-        folder
-        for folder in Path(tempfile.gettempdir()).glob(f"{_scratch_prefix(marker)}*")
-        if folder.lstat().st_uid == os.getuid()
-    ]
-    if scratches:  # made before any engine starts, and removed last
-        end_processes(lambda: [process for process in psutil.process_iter() if _is_marked(process, marker)])
+    scratches = set(Path(tempfile.gettempdir()).glob(f"{_scratch_prefix(marker)}*"))
+
+    def find() -> list[psutil.Process]:
+        found = [process for process in psutil.process_iter() if _is_marked(process, marker)]
+        for process in found:
+            with contextlib.suppress(psutil.Error, OSError, KeyError):
+                scratches.add(Path(process.environ()[STACKS_VARIABLE]).parent)
+        return found
+
+    # A scratch folder is made before any engine starts, and removed last. Another run's TMPDIR may differ.
+    if scratches or from_another_run:
+        end_processes(find)
     for scratch in scratches:
-        remove_scratch(scratch)
+        with contextlib.suppress(OSError):
+            if scratch.name.startswith(_scratch_prefix(marker)) and scratch.lstat().st_uid == os.getuid():
+                remove_scratch(scratch)
 
 
 def _scratch_prefix(marker: str) -> str:
@@ -67,7 +76,9 @@ def _scratch_prefix(marker: str) -> str:
 def _is_marked(process: psutil.Process, marker: str) -> bool:
     """A job's marker also covers those of its replicas, which it begins."""
     try:
-        return f"{process.environ().get(MARKER_VARIABLE)}-".startswith(f"{marker}-")
+        words = process.cmdline()
+        own = words[-2] if SUPERVISOR in words[-4:-3] else process.environ().get(MARKER_VARIABLE)
+        return f"{own}-".startswith(f"{marker}-")
     except (psutil.Error, OSError):
         return False
 

@@ -10,12 +10,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from onward._engines.choice import make_engine
+from onward._engines.http.throttle import most_requests
 from onward._engines.interface import EngineDownError
 from onward._protocol.engine_messages import Refused
 from onward._protocol.errors import OnwardError
 from onward._protocol.incidents import Fault, Kind
-from onward._protocol.replica_messages import Answer, Report, Room, Run, Seen, Start, Verified
-from onward._supervisor import gauges, leftovers, linux
+from onward._protocol.replica_messages import Answer, Report, Room, Run, Seen, Start
+from onward._supervisor import gauges, leftovers
 from onward._supervisor.admission import Admission
 from onward._supervisor.evidence import Evidence, take_evidence
 from onward._supervisor.health_monitor import HealthMonitor
@@ -24,10 +25,10 @@ from onward._supervisor.post_mortem import is_about_memory, with_cause, with_odd
 from onward._supervisor.prefetch import Prefetch
 from onward._supervisor.prober import Baseline, CorruptError, Prober
 from onward._supervisor.processes import ProcessTree
-from onward._supervisor.soundness import probe_interval_s
 from onward._supervisor.standby import Standby
 from onward._supervisor.startup import QUIET_LIMIT_S, StartupWatch
 from onward._supervisor.uplink import Uplink
+from onward._supervisor.verifier import Verifier
 from onward._supervisor.watchdog import Stage, Watchdog
 from onward._supervisor.window import MOST_SEQUENCES, Window
 from onward._supervisor.workload import Workload
@@ -35,10 +36,8 @@ from onward._supervisor.workload import Workload
 _TICK_S = 0.25
 _DYING_S = 2.0  # an engine's sockets close a moment before its exit status can be read
 _LEAD_UP_S = 60.0  # an engine can take this long to die of what it has logged
-_DOUBT_INTERVAL_S = 1.0  # between probes, if a healthy model keeps repeating itself
 _TEST_REQUEST_PATIENCE = 2.0  # times the stall deadline, since the engine is cold
 _WARM_QUIET_LIMIT_S = 30.0  # a fork that hangs does so in silence, and a wrong guess costs only a cold start
-_OTHER_FILES = 128  # that the supervisor or the server has open, beside a socket for each request
 
 
 @dataclass
@@ -146,34 +145,15 @@ class Lifecycle:
         else:
             self._standby.cold_log = self._log.tail()
         if queues := ready.queues and not engine.concurrency:
-            learned, most = self._learned, min(MOST_SEQUENCES, linux.most_open_files() - _OTHER_FILES)
+            learned, most = self._learned, min(MOST_SEQUENCES, most_requests())
             learned.window = learned.window or Window(ready.concurrency, max(1, most))
             self._workload.admission = Admission(self._engine, learned.window)
         elif engine.is_url and not engine.concurrency:
             self._workload.admission = Prefetch(self._engine, ready.concurrency)
         self._uplink.send(replace(ready, description=self._uplink.redact(ready.description), queues=queues))
         self._report_room()
-        if engine.probes:
-            await self._keep_probing()
-
-    async def _keep_probing(self) -> None:
-        verified, ready_at, probed_at = 0, time.monotonic(), 0.0
-        while True:
-            # More often at first, when a caller in Python is waiting for its first results.
-            early_s = max(probe_interval_s(0.0), time.monotonic() - ready_at)
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(
-                    self.probe_wanted.wait(), min(early_s, probe_interval_s(self._prober.cost_s))
-                )
-            if self._workload.held:
-                await asyncio.sleep(probed_at + _DOUBT_INTERVAL_S - time.monotonic())
-            elif not self.probe_wanted.is_set() and self._workload.delivered == verified:
-                continue
-            self.probe_wanted.clear()
-            held, verified, probed_at = len(self._workload.held), self._workload.delivered, time.monotonic()
-            await self._prober.check()
-            self._workload.release(held)
-            self._uplink.send(Verified(verified))
+        send, wanted = self._uplink.send, self.probe_wanted
+        await Verifier(self._engine, self._workload, self._prober, engine, send, wanted).run()
 
     async def _watch(self) -> Fault:
         ticked_at = time.monotonic()

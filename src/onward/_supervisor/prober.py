@@ -78,6 +78,8 @@ class Prober:
             refusals.append(outcome.error.message)
         else:
             raise EngineDownError(f"it refused a test request: {refusals[0]}")
+        if flaw_in_probe(outcome, None, text_is_stable=False) and not shows_nan(outcome):
+            outcome = await self._ask(request)
         if flaw := flaw_in_probe(outcome, None, text_is_stable=False):
             raise CorruptError(flaw, outcome)
         answer = outcome.choices[0]

@@ -12,12 +12,12 @@ _FLOOD_TAIL_CHARS = 128
 _PROBE_FLOOD = re.compile(r"(.+?)\1{3,}", re.DOTALL)  # a probe's answer is only a few tokens
 
 _PROBE_SHARE = 0.005  # of the engine's time, at most, unless that would leave a minute unchecked
-_SHORTEST_INTERVAL_S = 5.0
+SHORTEST_INTERVAL_S = 2.0
 _LONGEST_INTERVAL_S = 60.0
 
 
 def probe_interval_s(probe_cost_s: float) -> float:
-    return min(_LONGEST_INTERVAL_S, max(_SHORTEST_INTERVAL_S, probe_cost_s / _PROBE_SHARE))
+    return min(_LONGEST_INTERVAL_S, max(SHORTEST_INTERVAL_S, probe_cost_s / _PROBE_SHARE))
 
 
 def looks_corrupt(outcome: Outcome) -> bool:
@@ -37,8 +37,12 @@ def _floods(choice: Choice) -> bool:
 def shows_nan(probe: Outcome) -> bool:
     if probe.error:
         return probe.error.message.startswith(NOT_FINITE)
-    # Token 0, which argmax picks from a row of NaN, is "!" in most byte-level vocabularies.
-    return None in (probe.choices[0].logprobs or ()) or probe.choices[0].text.startswith("!!!!")
+    return None in (probe.choices[0].logprobs or ())
+
+
+def _looks_like_nan(choice: Choice) -> bool:
+    """Token 0, which argmax picks from a row of NaN, is "!" in most byte-level vocabularies."""
+    return choice.text.startswith("!!!!")
 
 
 def flaw_in_probe(now: Outcome, healthy: Choice | None, *, text_is_stable: bool) -> str | None:
@@ -49,7 +53,7 @@ def flaw_in_probe(now: Outcome, healthy: Choice | None, *, text_is_stable: bool)
     if choice.logprobs and None in choice.logprobs:
         return NOT_FINITE
     if healthy is None:
-        return f"it answers {choice.text!r}" if shows_nan(now) else None
+        return f"it answers {choice.text!r}" if _looks_like_nan(choice) else None
     if drift := _drift(choice, healthy):
         return f"its first token's log-probability has moved by {drift:.1f}"
     newly_flooded = _is_one_token(choice.text) and not _is_one_token(healthy.text)

@@ -10,7 +10,7 @@ import msgspec
 import psutil
 
 from onward._engines.interface import Command
-from onward._supervisor.environment import STACKS_VARIABLE
+from onward._supervisor.leftovers import STACKS_VARIABLE
 
 _FORK_WAIT_S = 2.0  # it takes milliseconds
 _END_WAIT_S = 1.0

@@ -1,13 +1,14 @@
 """The rows that one engine has in flight."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from onward._engines.interface import Engine, Progress
+from onward._engines.interface import Engine, Progress, TokenLog
+from onward._protocol.partial import Written
 from onward._protocol.replica_messages import Answer, Room
 from onward._protocol.requests import Request
 from onward._protocol.results import Outcome, RowError
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 _NEXT_IN_LINE = 16  # of the rows in an engine's queue, these may already be in prefill
 _STEP_CHARS = 40_000  # twice what one step holds on a CPU, which others may be using too
+_WORTH_SAVING_TOKENS = 128
 _IMAGE_CHARS = 4000  # take about as long as an image
 
 
@@ -49,6 +51,17 @@ class Attempt:
         return self.prompt_chars
 
 
+@dataclass(frozen=True)
+class Mark:
+    """All that an engine had written at some moment."""
+
+    held: int
+    delivered: int
+    tokens: list[
+        tuple[int, int, TokenLog, list[int], int]
+    ]  # the row, the choice, its log, the list, its length
+
+
 class Workload:
     """Answers go to `deliver`, except those that look corrupt: these wait in `held` for a good probe."""
 
@@ -73,6 +86,9 @@ class Workload:
         self._finished = self._seen_finished = self._most_in_flight = self._most_sequences = 0
         self._downloads: aiohttp.ClientSession | None = None
 
+    def __len__(self) -> int:
+        return len(self._attempts)
+
     @property
     def room(self) -> Room | None:
         """Held answers have left the engine. Their probe is in its queue, which must not drain meanwhile."""
@@ -82,14 +98,34 @@ class Workload:
     def submit(self, requests: Iterable[Request]) -> None:
         for request in requests:
             attempt = self._attempts[request.row] = Attempt(request, finished_before=self._finished)
+            if request.can_continue:
+                saved = request.partial or [()] * request.sampling.n
+                attempt.progress.logs = [TokenLog(list(tokens), len(tokens)) for tokens in saved]
             attempt.task = asyncio.create_task(self._carry(attempt))
         self._most_in_flight = max(self._most_in_flight, len(self._attempts))
 
-    def release(self, count: int) -> None:
-        """Deliver the oldest held answers."""
-        released, self.held = self.held[:count], self.held[count:]
+    def most_unsaved_tokens(self) -> int:
+        return max((len(log.tokens) - log.saved for _, _, log in self._unsaved()), default=0)
+
+    def mark(self) -> Mark:
+        tokens = [(row, choice, log, log.tokens, len(log.tokens)) for row, choice, log in self._unsaved()]
+        return Mark(len(self.held), self.delivered, tokens)
+
+    def confirm(self, mark: Mark) -> list[tuple[int, Written]]:
+        """Deliver the answers that were held then, and return the tokens to save."""
+        released, self.held = self.held[: mark.held], self.held[mark.held :]
         for answer in released:
             self._hand_over(answer)
+        pieces = []
+        for row, choice, log, tokens, length in mark.tokens:
+            if (
+                log.tokens is tokens
+                and (attempt := self._attempts.get(row))
+                and attempt.progress.logs[choice] is log
+            ):
+                pieces.append((row, Written(choice, log.saved, tuple(tokens[log.saved : length]))))
+                log.saved = length
+        return pieces
 
     def withdraw(self, rows: Iterable[int]) -> None:
         for row in rows:
@@ -150,6 +186,12 @@ class Workload:
         await asyncio.gather(*tasks, return_exceptions=True)
         if self._downloads:
             await self._downloads.close()
+
+    def _unsaved(self) -> Iterator[tuple[int, int, TokenLog]]:
+        for row, attempt in self._attempts.items():
+            for choice, log in enumerate(attempt.progress.logs):
+                if len(log.tokens) > max(log.saved, _WORTH_SAVING_TOKENS):
+                    yield row, choice, log
 
     def _unread_chars(self, attempt: Attempt) -> int:
         return 0 if self._engine.reports_prefill else attempt.unread_chars

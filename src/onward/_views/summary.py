@@ -75,6 +75,9 @@ def outcome_lines(status: Status) -> list[str]:
             f"Cut off while thinking: {status.cut_off_thinking:,} of those, which have no answer. "
             "Raise --max-tokens, or add --no-thinking."
         )
+    if status.empty:
+        advice = " Check the prompt, its template and --stop." * (2 * status.empty > rows.ok)
+        lines.append(f"Empty: {counted(status.empty, 'answer')}.{advice}")
     if status.incidents:
         lines.append(f"Incidents: {len(status.incidents):,} ({_causes_text(status.incidents)}).")
     lost = [

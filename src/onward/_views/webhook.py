@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from onward._protocol.errors import UsageError
 from onward._views.progress import say
+from onward._views.words import printable
 
 Style = Literal["lark", "slack", "json"]
 
@@ -37,6 +38,7 @@ class Webhook:
         with self._waiting.mutex:
             if len(self._waiting.queue) >= _MAX_WAITING:
                 self._waiting.queue.popleft()
+        title, text = printable(title), printable(text)
         text = text if len(text) <= _MAX_CHARS else f"{text[:_MAX_CHARS]} ..."
         self._waiting.put(_body(self._style, title, text))
 

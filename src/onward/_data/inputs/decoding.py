@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from onward._data.inputs.formats import short_name
-from onward._data.inputs.limits import MAX_ROW_CHARS
+from onward._data.inputs.limits import MAX_ROW_CHARS, MAX_SKIPPED_CHARS, EndlessRowError
 from onward._protocol.errors import OnwardError
 
 _CHUNK_BYTES = 1 << 16
@@ -128,17 +128,23 @@ def peek(chunks: Iterator[str], chars: int) -> tuple[str, Iterator[str]]:
 def split_lines(chunks: Iterable[str]) -> Iterator[str]:
     """Lines with their ends. One that is over the row limit is cut just beyond it."""
     pieces: list[str] = []
-    held = 0
+    held, number = 0, 1
     for chunk in chunks:
-        lines = io.StringIO(chunk, newline="").readlines()
+        lines = (
+            io.StringIO(chunk, newline="").readlines()
+            if "\n" in chunk or "\r" in chunk
+            else [chunk] * bool(chunk)
+        )
         unfinished = lines.pop() if lines and not chunk.endswith(("\n", "\r")) else ""
         if lines and pieces:
             lines[0] = "".join([*pieces, lines[0]])
             pieces, held = [], 0
         yield from lines
+        number += len(lines)
         if unfinished and held <= MAX_ROW_CHARS:
             pieces.append(unfinished)
-            held += len(unfinished)
+        if (held := held + len(unfinished)) > MAX_SKIPPED_CHARS:
+            raise EndlessRowError(f"line {number}")
     if pieces:
         yield "".join(pieces)
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from onward._data.inputs.decoding import DamagedArchive
-from onward._data.inputs.limits import MAX_ROW_CHARS
+from onward._data.inputs.limits import MAX_ROW_CHARS, MAX_SKIPPED_CHARS, EndlessRowError
 
 COMMENT = ("//", "#", "```")  # what starts a line between rows that is not one
 
@@ -140,7 +140,7 @@ class JsonValues:
         return text if _AFTER_ROW.match(self._text, self._at) else text + self._take_until(next_row)
 
     def _take_until(self, pattern: str) -> str:
-        boundary, taken = re.compile(pattern), _BoundedText()
+        boundary, taken = re.compile(pattern), _BoundedText(self.line)
         while not (found := boundary.search(self._text, self._at)) and not self._ended:
             taken.add(self._take(max(self._at, self._horizon)))
             self._read(_MARGIN_CHARS)
@@ -148,7 +148,7 @@ class JsonValues:
         return taken.text()
 
     def _take_bracketed(self, brackets: "_Brackets") -> str:
-        taken = _BoundedText()
+        taken = _BoundedText(self.line)
         if self._text[self._at] in "]}":  # closes nothing
             return self._take(self._at + 1)
         while True:
@@ -160,14 +160,17 @@ class JsonValues:
 
 
 class _BoundedText:
-    def __init__(self) -> None:
+    def __init__(self, line: int) -> None:
+        self._line = line
         self._pieces: list[str] = []
         self._chars = 0
 
     def add(self, text: str) -> None:
         if self._chars <= MAX_ROW_CHARS:
             self._pieces.append(text)
-            self._chars += len(text)
+        self._chars += len(text)
+        if self._chars > MAX_SKIPPED_CHARS:
+            raise EndlessRowError(f"line {self._line}")
 
     def text(self) -> str:
         return "".join(self._pieces)

@@ -8,6 +8,7 @@ from typing import Any
 
 from onward._data.inputs.decoding import DamagedArchive, is_compressed, read_bytes
 from onward._data.inputs.formats import short_name
+from onward._data.inputs.limits import MAX_SKIPPED_CHARS, EndlessRowError
 from onward._data.inputs.source_row import SourceRow, from_values, unreadable
 from onward._protocol.errors import OnwardError
 
@@ -19,6 +20,9 @@ def read_parquet(path: Path) -> Iterator[SourceRow]:
     name, folder, number = short_name(path), path.parent, 0
     with _open(path) as file:
         for group in range(file.num_row_groups):
+            about = file.metadata.row_group(group)
+            if about.total_byte_size > MAX_SKIPPED_CHARS * max(1, about.num_rows):
+                raise EndlessRowError(f"row {number + 1}" + " or one after it" * (about.num_rows > 1))
             for values in _read_group(file, group):
                 number += 1
                 where = f"{name} row {number}"

@@ -10,7 +10,7 @@ from msgspec import Struct
 from onward._data.inputs.decoding import DamagedArchive, read_text, repair_encoding, split_lines
 from onward._data.inputs.formats import KNOWN_TYPES, Format, format_of, short_name
 from onward._data.inputs.json_rows import count_json, read_json
-from onward._data.inputs.limits import MAX_ROW_CHARS, TOO_LARGE
+from onward._data.inputs.limits import MAX_ROW_CHARS, TOO_LARGE, EndlessRowError
 from onward._data.inputs.parquet_rows import count_parquet, read_parquet
 from onward._data.inputs.source_row import NOT_UTF8, SourceRow, from_values, unreadable
 from onward._data.inputs.table_rows import count_table, read_table
@@ -94,5 +94,7 @@ def _reader(path: Path) -> Iterator[_Reader]:
         raise OnwardError(f"Cannot tell the format of {short_name(path)}. Onward reads {KNOWN_TYPES}.")
     try:
         yield _READERS[kind]
+    except EndlessRowError as error:
+        raise OnwardError(f"{short_name(path)} {error}.") from None
     except OSError as error:
         raise OnwardError(f"Cannot read {short_name(path)}: {error.strerror or error}.") from error

@@ -22,7 +22,8 @@ _encode = msgspec.json.Encoder().encode
 def read_table(path: Path) -> Iterator[SourceRow]:
     names, records = _open(path)
     name, folder = short_name(path), path.parent
-    aliases = {fold(column): column for column in names if fold(column) not in names}
+    taken = set(names)
+    aliases = {fold(column): column for column in names if fold(column) not in taken}
     for record in records:
         where = f"{name} line {record.line}"
         cells = record.cells if record.text.isascii() else _repaired(record.cells)
@@ -65,7 +66,8 @@ def _column_names(header: Record, following: list[Record], where: str) -> list[s
         raise OnwardError(f"{where}: cannot read the header: {header.fault or NOT_UTF8}.")
     names = [cell.strip() for cell in cells]
     # Spreadsheets leave unnamed columns at the end. Only those with something in them count.
-    while names and not names[-1] and not any("".join(r.cells[len(names) - 1 :]).strip() for r in following):
+    used = max((place for r in following for place, cell in enumerate(r.cells, 1) if cell.strip()), default=0)
+    while names and not names[-1] and len(names) > used:
         names.pop()
     names = [name or f"column_{number}" for number, name in enumerate(names, 1)]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:

@@ -2,10 +2,14 @@
 
 from collections.abc import Iterable
 
+import msgspec
+
 from onward._data.outputs.records import Layout
 from onward._protocol.errors import OnwardError
 
 MAX_COLUMNS = 16_000  # about all that a spreadsheet has
+_OWN_COLUMNS = 2
+_decode_names = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def check_width(columns: int) -> None:
@@ -14,6 +18,25 @@ def check_width(columns: int) -> None:
             f"The rows have more than {MAX_COLUMNS:,} different fields, too many for a table. "
             "The results are kept: write them to a .jsonl file with `onward export`."
         )
+
+
+def is_table(output: str | None) -> bool:
+    return (output or "").lower().endswith((".csv", ".parquet"))
+
+
+class ColumnCount:
+    """Of rows that are yet to run."""
+
+    def __init__(self) -> None:
+        self._names: set[str] = set()
+
+    def add(self, fields: bytes, where: str) -> None:
+        self._names.update(_decode_names(fields))
+        if len(self._names) > MAX_COLUMNS - _OWN_COLUMNS:
+            raise OnwardError(
+                f"{where}: the rows so far have more than {MAX_COLUMNS - _OWN_COLUMNS:,} different fields, "
+                "too many for a table. Name a .jsonl output with -o."
+            )
 
 
 def in_order(names: Iterable[str], layout: Layout) -> list[str]:

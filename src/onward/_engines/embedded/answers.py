@@ -12,6 +12,8 @@ from onward._engines.embedded.grammar import Grammar
 from onward._engines.embedded.sampling import is_random, penalise
 from onward._engines.embedded.sequence import Sequence
 from onward._engines.embedded.transcript import Transcript
+from onward._protocol.engine_messages import WROTE_EVERY_TOKENS
+from onward._protocol.partial import Written
 from onward._protocol.requests import Request
 from onward._protocol.results import Choice, Score
 
@@ -39,6 +41,7 @@ class Writing:
     tidy: Callable[[Choice], Choice]  # gives the result its last form
     readings: list[Reading] = field(default_factory=list)
     result: Choice | None = None
+    reported: int = 0  # of its tokens
 
     @property
     def is_steered(self) -> bool:
@@ -78,6 +81,21 @@ class Writing:
             self._finish("length")
         elif len(self.readings) == sampling.min_tokens:
             self.transcript.exempt()
+
+    def go_on_from(self, tokens: tuple[int, ...]) -> None:
+        """As if it had just written them. Its draws depend only on the position, so nothing differs."""
+        for token in tokens[: self.sequence.max_new_tokens - 1]:
+            if self.result is None:
+                self.accept(Reading(True, token, None, {}))
+        self.reported = len(self.readings)
+
+    def take_news(self) -> Written | None:
+        start = self.reported
+        if len(self.readings) - start < WROTE_EVERY_TOKENS or self.result:
+            return None
+        self.reported = len(self.readings)
+        tokens = tuple(reading.token for reading in self.readings[start:])
+        return Written(self.choice, start, tokens) if self.request.can_continue else None
 
     def _finish(self, reason: str, stop: str | int | None = None) -> None:
         request, readings = self.request, self.readings

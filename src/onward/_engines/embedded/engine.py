@@ -11,7 +11,7 @@ from onward._engines.embedded.ratings import Ratings
 from onward._engines.embedded.reading import read
 from onward._engines.embedded.rows import Row, RowBuilder
 from onward._engines.embedded.sequence import Backend, Sequence
-from onward._protocol.engine_messages import Done, FromEngine, Stepped, Submit, ToEngine
+from onward._protocol.engine_messages import Done, FromEngine, Stepped, Submit, ToEngine, Wrote
 from onward._protocol.errors import OnwardError
 from onward._protocol.requests import Request
 from onward._protocol.results import NOT_FINITE, ErrorCode, Outcome, RowError
@@ -112,6 +112,8 @@ class Engine:
         except Exception as error:
             self._finish(row, _rejection(error))
             return
+        if isinstance(answer, Writing) and (news := answer.take_news()):
+            self._send(Wrote(row.ticket, news))
         if answer.result:
             self._backend.remove(answer.sequence)
             del self._owners[answer.sequence]

@@ -64,6 +64,8 @@ class RowBuilder:
         prompt = self.prompter.prompt(request)
         tokens = prompt.tokens
         writings = [] if request.is_scored else self._writings(request, prompt)
+        for writing, saved in zip(writings, request.partial, strict=False):
+            writing.go_on_from(saved)
         splits = [self.prompter.continued(prompt, each) for each in request.continuations]
         splits += [(tokens, list(each)) for each in request.continuation_ids]
         scorings = [self._scoring(request, prompt, *split) for split in splits]

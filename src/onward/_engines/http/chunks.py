@@ -100,6 +100,7 @@ class Chunk(Struct):
 C = TypeVar("C", bound=Chunk)
 
 _DECODER = msgspec.json.Decoder(Chunk)
+_JOINED_LATER = ("text", "content", "reasoning", "reasoning_content", "arguments")
 
 
 def parse_chunk(data: bytes) -> Chunk:
@@ -113,13 +114,25 @@ def parse_as(decoder: msgspec.json.Decoder[C], data: bytes) -> C:
             chunk = decoder.decode(data)
         except ValueError:
             # Python servers write NaN and -Infinity, and a token may end in half a character.
-            loose = json.dumps(json.loads(data.decode(errors="replace")), ensure_ascii=False)
-            chunk = msgspec.convert(json.loads(loose.encode(errors="replace")), decoder.type)
+            chunk = msgspec.convert(_mended(json.loads(data.decode(errors="replace"))), decoder.type)
     except (ValueError, RecursionError):
         raise RetryableError(f"its reply is not an OpenAI one: {data[:120]!r}") from None
     if chunk.error or chunk.object == "error":
         raise ErrorInReply(data, chunk.error.get("code") if isinstance(chunk.error, dict) else chunk.code)
     return chunk
+
+
+def whole_characters(text: str) -> str:
+    """A server that slices UTF-16 strings may send an emoji's halves apart. A half alone becomes U+FFFD."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _mended(value: Any, key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {whole_characters(name): _mended(inner, name) for name, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_mended, value))
+    return whole_characters(value) if isinstance(value, str) and key not in _JOINED_LATER else value
 
 
 def finite(value: float | None) -> float | None:

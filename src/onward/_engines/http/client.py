@@ -3,23 +3,23 @@
 import asyncio
 import dataclasses
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
 from onward._engines.http.body_fixes import BodyFixes
-from onward._engines.http.connection import Connection, RowWire
+from onward._engines.http.connection import TRIES, Connection, RowWire
 from onward._engines.http.context_room import generate_within, within
 from onward._engines.http.counters import Counters, cache_block_tokens
-from onward._engines.http.dialect import Listing, Wire
+from onward._engines.http.dialect import Listing
 from onward._engines.http.refusals import DeniedError, MissingTemplateError, RetryableError
 from onward._engines.http.scores import score_ids
 from onward._engines.http.streaming import Streaming
 from onward._engines.http.target import Target
 from onward._engines.http.transport import CONNECT_LIMIT_S, LOOPBACK_HOSTS
 from onward._engines.http.vitals import ranks_by_title, read_listing
-from onward._engines.interface import EngineDownError, Meter, Notices, Progress
+from onward._engines.interface import EngineDownError, Meter, Notices, Progress, TokenLog
 from onward._engines.samples import joined, some_samples, together
 from onward._protocol.engine_messages import Ready
 from onward._protocol.errors import NoChatTemplateError
@@ -29,6 +29,7 @@ from onward._protocol.settings import Settings
 
 _FIRST_CONTACT_S = 5.0  # a URL that is wrong should be reported at once
 _OUTAGE_S = 30.0  # for each of the tries that a URL gets to come back
+_ROUNDS = 8  # of tries for one row, on a server that fails now and then
 _POLL_INTERVAL_S = 0.1
 _COUNTER_INTERVAL_S = 1.0
 
@@ -47,6 +48,7 @@ class HttpEngine:
         self._counters = Counters(target.metrics, self.meter) if target.metrics else None
         self._streaming = Streaming(target.stream_interval, self._counters)
         self._counting: asyncio.Task[None] | None = None
+        self._long: dict[asyncio.Task[Outcome], Sequence[TokenLog]] = {}  # in the order that they were sent
 
     @property
     def rate_limited(self) -> bool:
@@ -64,7 +66,43 @@ class HttpEngine:
         return Ready(target.description, target.concurrency, queues=is_ours and self._dialect.queues)
 
     async def answer(self, request: Request, progress: Progress) -> Outcome:
-        wire = RowWire(self._connection, progress, self.meter, self._streaming, self._fixes)
+        """A row that keeps failing is rejected only if it fails again between two requests that do not."""
+        tries = TRIES
+        for _ in range(_ROUNDS):
+            try:
+                return await self._answer_or_refusal(request, progress, tries)
+            except RetryableError as error:
+                if request.row < 0:
+                    raise EngineDownError(str(error)) from None
+                failure, retries = error, progress.retries
+            await self.answer(_trivial_like(request), progress)
+            is_healthy = progress.retries == retries
+            if is_healthy and tries == 1:
+                break
+            tries = 1 if is_healthy else TRIES
+            progress.retries += 1
+        return Outcome.failed(ErrorCode.REJECTED, f"the server failed on this row every time: {failure}")
+
+    def make_way(self) -> None:
+        """The rows that wait go behind the probe, and so does the one that has written least."""
+        written = {task: sum(len(log.tokens) for log in logs) for task, logs in self._long.items()}
+        if begun := [task for task in written if written[task]]:
+            min(begun, key=written.__getitem__).cancel()
+        for task in () if self._dialect.probes_go_first else written:
+            if not written[task]:
+                task.cancel()
+
+    def find_ranks(self, titles: Mapping[int, str]) -> list[int] | None:
+        pattern = self._target.rank_title
+        return ranks_by_title(titles, pattern, self._target.ranks) if pattern else None
+
+    async def close(self) -> None:
+        if self._counting:
+            self._counting.cancel()
+        await self._connection.close()
+
+    async def _answer_or_refusal(self, request: Request, progress: Progress, tries: int) -> Outcome:
+        wire = RowWire(self._connection, progress, self.meter, self._streaming, self._fixes, tries=tries)
         try:
             if request.row < 0 and self._counters:
                 return await self._probe(request, wire, self._counters)
@@ -78,20 +116,6 @@ class HttpEngine:
                 raise
             await self.answer(_trivial_like(request), progress)
             return Outcome.failed(ErrorCode.REJECTED, f"the server refuses this row alone ({error.said})")
-        except RetryableError as error:
-            if request.row < 0:
-                raise EngineDownError(str(error)) from None
-            await self.answer(_trivial_like(request), progress)
-            return Outcome.failed(ErrorCode.REJECTED, f"the server failed on this row every time: {error}")
-
-    def find_ranks(self, titles: Mapping[int, str]) -> list[int] | None:
-        pattern = self._target.rank_title
-        return ranks_by_title(titles, pattern, self._target.ranks) if pattern else None
-
-    async def close(self) -> None:
-        if self._counting:
-            self._counting.cancel()
-        await self._connection.close()
 
     async def _first_answer(self) -> bytes:
         deadline = time.monotonic() + self._patience_s
@@ -117,21 +141,24 @@ class HttpEngine:
         counters.read(metrics)
         return metrics
 
-    async def _probe(self, request: Request, wire: Wire, counters: Counters) -> Outcome:
+    async def _probe(self, request: Request, wire: RowWire, counters: Counters) -> Outcome:
         counters.discount(request.sampling.max_tokens)
         outcome = await self._answer(request, wire)
         if not counters.show_tokens:  # so that the first rows already know
             await self._read_counters(counters)
         return outcome
 
-    async def _answer(self, request: Request, wire: Wire) -> Outcome:
+    async def _answer(self, request: Request, wire: RowWire) -> Outcome:
         if objection := self._dialect.objection(request):
             raise RowError(ErrorCode.REJECTED, objection)
         if request.continuation_ids:
             return await score_ids(request, self._dialect, wire)
         if request.continuations:
             return await self._dialect.score(request, wire)
-        outcome = await self._generate(within(request, self._listing.context_tokens), wire)
+        request = within(request, self._listing.context_tokens)
+        if wire.progress.logs and self._dialect.can_continue(request) and self._streaming.is_wanted(request):
+            return await self._generate_long(request, wire)
+        outcome = await self._generate(request, wire)
         if request.row >= 0 and (request.logprobs or request.extra):
             for notice in _shortfalls(request, outcome):
                 wire.say(notice)
@@ -139,20 +166,45 @@ class HttpEngine:
             outcome = replace(outcome, prompt_logprobs=await self._dialect.prompt_logprobs(request, wire))
         return outcome
 
-    async def _generate(self, request: Request, wire: Wire) -> Outcome:
+    async def _generate_long(self, request: Request, wire: RowWire) -> Outcome:
+        """Its tokens are logged as they come. If it is paused for a probe, it goes on from them."""
+        wire.logs = wire.progress.logs[request.first_choice :][: request.sampling.n]
+        while True:
+            asked = replace(request, token_ids=True, partial=tuple(tuple(log.tokens) for log in wire.logs))
+            self._long[task := asyncio.create_task(self._generate(asked, wire))] = wire.logs
+            try:
+                await asyncio.wait([task])
+            finally:
+                del self._long[task]
+                task.cancel()
+            if not task.cancelled():
+                return task.result() if request.token_ids else _without_ids(task.result())
+
+    async def _generate(self, request: Request, wire: RowWire) -> Outcome:
         wanted = request.sampling.n
         if wanted == 1:
-            return await self._generate_once(request, wire)
-        if not self._dialect.samples_together(request):
-            apart = (self._generate_once(some_samples(request, index, 1), wire) for index in range(wanted))
-            return joined(await together(apart))
-        parts = [await self._generate_once(request, wire)]
+            return await self._generate_some(request, 0, 1, wire)
+        if any(request.partial) or not self._dialect.samples_together(request):
+            return joined(await together(self._generate_some(request, at, 1, wire) for at in range(wanted)))
+        parts: list[Outcome] = []
         while (have := sum(len(part.choices) for part in parts)) < wanted:  # Ollama and others ignore `n`
-            parts.append(await self._generate_once(some_samples(request, have, wanted - have), wire))
+            parts.append(await self._generate_some(request, have, wanted - have, wire))
         return joined(parts)
 
-    async def _generate_once(self, request: Request, wire: Wire) -> Outcome:
+    async def _generate_some(self, request: Request, first: int, count: int, wire: RowWire) -> Outcome:
+        if count < request.sampling.n:
+            request = some_samples(request, first, count)
+        if wire.logs:
+            wire = dataclasses.replace(wire, logs=wire.logs[first : first + count])
+            if count == 1 and (outcome := await self._dialect.go_on(request, wire)):
+                return outcome
+            wire.begin_after(())
         return await generate_within(self._listing.context_tokens, request, self._dialect, wire)
+
+
+def _without_ids(outcome: Outcome) -> Outcome:
+    choices = tuple(replace(choice, token_ids=None) for choice in outcome.choices)
+    return replace(outcome, choices=choices, prompt_ids=None)
 
 
 def _trivial_like(request: Request) -> Request:

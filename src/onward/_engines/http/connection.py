@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import TypeVar
@@ -20,7 +20,7 @@ from onward._engines.http.streaming import Streaming
 from onward._engines.http.throttle import Throttle, wait_before_retry_s
 from onward._engines.http.transport import BrokenError, Response, UnreachableError, read_all
 from onward._engines.http.web import WebTransport
-from onward._engines.interface import EngineDownError, Meter, Notices, Progress
+from onward._engines.interface import EngineDownError, Meter, Notices, Progress, TokenLog
 from onward._protocol.requests import Request
 from onward._protocol.results import Outcome
 
@@ -30,14 +30,14 @@ Reader = Callable[[Response], Awaitable[T]]
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 _RATE_LIMITED = "The server has hit a rate limit or is full. Onward waits, and then sends fewer rows at once."
 _OVERRAN = "The server writes past max_tokens, so Onward cuts its answers there."
-_TRIES = 5
+TRIES = 5
 _RATE_LIMITED_TRIES = 10
 
 
 class Connection:
     def __init__(self, url: str, key: str | None, notices: Notices) -> None:
         self.url, self.notices = url, notices
-        self.throttle = Throttle()
+        self.throttle = Throttle(notices.say)
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
         self._web = WebTransport(url, headers)
         self._transport = loopback_transport(url, headers) or self._web
@@ -52,7 +52,9 @@ class Connection:
             raise RetryableError(f"HTTP {status}")
         return data
 
-    async def post(self, route: str, body: Body, progress: Progress, read: Reader[T]) -> T:
+    async def post(
+        self, route: str, body: Body, progress: Progress, read: Reader[T], tries: int = TRIES
+    ) -> T:
         data, failures = msgspec.json.encode(body), 0
         while True:
             progress.resting = True
@@ -62,7 +64,7 @@ class Connection:
                     return await self._post_once(route, body, data, read)
             except RetryableError as error:
                 failures += 1
-                if failures >= (_RATE_LIMITED_TRIES if error.rate_limited else _TRIES):
+                if failures >= (_RATE_LIMITED_TRIES if error.rate_limited else tries):
                     raise
                 progress.retries += 1
                 progress.resting = True
@@ -100,9 +102,15 @@ class RowWire:
     meter: Meter
     streaming: Streaming
     fixes: BodyFixes | None  # for a server whose request models Onward has not read
+    logs: Sequence[TokenLog] = ()  # of the choices that it generates, if they are to be saved
+    tries: int = TRIES
+    _written: int = 0
+
+    def begin_after(self, tokens: tuple[int, ...]) -> None:
+        self._written = len(tokens)
 
     async def ask(self, route: str, body: Body, *, is_work: bool = True) -> bytes:
-        data = await self.connection.post(route, body, self.progress, read_all)
+        data = await self.connection.post(route, body, self.progress, read_all, self.tries)
         self.progress.steps += is_work
         return data
 
@@ -110,7 +118,9 @@ class RowWire:
         self, route: str, body: Body, request: Request, *, stop_here: bool = False, parse: Parse = parse_chunk
     ) -> Outcome:
         async def read(response: Response) -> Outcome:
-            reply = Reply(request, self.progress, self.meter, stop_here=stop_here)
+            for log in self.logs:
+                log.go_back(self._written)
+            reply = Reply(request, self.progress, self.meter, stop_here=stop_here, logs=self.logs)
             try:
                 await _read(response, reply, parse)
                 outcome = reply.outcome()
@@ -136,7 +146,7 @@ class RowWire:
             body = self.fixes.applied(body, request) if self.fixes else body
             self.progress.unseen_tokens = self.streaming.unseen_tokens(request, streamed="stream" in body)
             try:
-                return await self.connection.post(route, body, self.progress, read)
+                return await self.connection.post(route, body, self.progress, read, self.tries)
             except BadBodyError as error:
                 if not (self.fixes and self.fixes.learn(error.complaint, body, request)):
                     raise

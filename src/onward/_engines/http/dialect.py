@@ -55,6 +55,9 @@ class Wire(Protocol):
     ) -> Outcome:
         """With `stop_here`, hang up at the request's stop strings and tokens, which the server lacks."""
 
+    def begin_after(self, tokens: tuple[int, ...]) -> None:
+        """The answer that is generated next goes on from these, with which its saved tokens begin."""
+
     def say(self, notice: str) -> None:
         """The user hears each text once."""
 
@@ -62,6 +65,7 @@ class Wire(Protocol):
 class Dialect(Protocol):
     models_route: str
     queues: bool  # the server takes more requests than it can run; known after `meet`
+    probes_go_first: bool  # in that queue
 
     def meet(self, listing: Listing) -> None:
         """Called once, in a thread, when the server is up."""
@@ -73,6 +77,12 @@ class Dialect(Protocol):
         """Whether one call can give all `n` choices."""
 
     async def generate(self, request: Request, wire: Wire) -> Outcome: ...
+
+    def can_continue(self, request: Request) -> bool:
+        """For a request that can: whether the server streams its tokens by id, and takes them back."""
+
+    async def go_on(self, request: Request, wire: Wire) -> Outcome | None:
+        """From `request.partial`, for one choice. None means that it must be generated from the start."""
 
     async def score(self, request: Request, wire: Wire) -> Outcome: ...
 

@@ -3,7 +3,16 @@
 import re
 from typing import Any, NamedTuple
 
-from onward._engines.http.chunks import Delta, Logprobs, Part, Piece, Token, ToolCall, finite
+from onward._engines.http.chunks import (
+    Delta,
+    Logprobs,
+    Part,
+    Piece,
+    Token,
+    ToolCall,
+    finite,
+    whole_characters,
+)
 from onward._engines.http.refusals import RetryableError
 from onward._engines.http.stops import StopFinder
 from onward._protocol.requests import Request
@@ -80,13 +89,15 @@ class Draft:
     def choice(self) -> Choice:
         request, reason = self._request, self._checked_finish()
         asked_stops = (*request.sampling.stop, *request.sampling.stop_token_ids)
+        for call in self._calls.values():
+            call["function"]["arguments"] = whole_characters(call["function"]["arguments"])
         return Choice(
-            "".join(self._pieces),
+            whole_characters("".join(self._pieces)),
             reason,
             tool_calls=list(self._calls.values()) or None,
             token_ids=tuple(self.token_ids) if request.token_ids and self.token_ids else None,
             stop_reason=self._stop_reason if self._stop_reason in asked_stops else None,
-            reasoning="".join(self._thoughts) or None,
+            reasoning=whole_characters("".join(self._thoughts)) or None,
             **(self._logprobs() if self._taken and (request.logprobs or request.top_logprobs) else {}),
         )
 
@@ -95,7 +106,9 @@ class Draft:
             raise RetryableError("its reply ended before the answer did")
         reason = self._finish_reason.lower()
         if self._refusal or reason == "refusal":
-            words = " ".join((self._refusal or "".join(self._pieces)).split())[:_SHOWN_REFUSAL_CHARS]
+            words = " ".join((self._refusal or whole_characters("".join(self._pieces))).split())[
+                :_SHOWN_REFUSAL_CHARS
+            ]
             raise RowError(ErrorCode.REFUSED, "the model refused to answer" + f": {words}" * bool(words))
         if reason == "parse_error":
             raise RowError(

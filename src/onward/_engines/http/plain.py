@@ -15,6 +15,7 @@ _WENT_RAW = "The server has no chat template for this model, so prompts are sent
 
 
 class PlainDialect:
+    probes_go_first = False
     models_route = "/models"
 
     def __init__(self, model: str, owners: Mapping[str, Owner]) -> None:
@@ -59,6 +60,12 @@ class PlainDialect:
             self._can_chat = False
             wire.say(_WENT_RAW)
             return await self.generate(request, wire)
+
+    def can_continue(self, request: Request) -> bool:
+        return False
+
+    async def go_on(self, request: Request, wire: Wire) -> Outcome | None:
+        return None
 
     async def score(self, request: Request, wire: Wire) -> Outcome:
         context, scores, context_tokens = request.prompt or "", [], 0

@@ -1,11 +1,13 @@
 """OpenAI replies, streamed or whole, as outcomes."""
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
-from onward._engines.http.chunks import Chunk, Usage
+from onward._engines.http.chunks import Chunk, Piece, Usage
 from onward._engines.http.drafts import Draft
 from onward._engines.http.refusals import RetryableError
-from onward._engines.interface import Meter, Progress
+from onward._engines.interface import Meter, Progress, TokenLog
 from onward._protocol.requests import Request
 from onward._protocol.results import Choice, ErrorCode, Outcome, RowError
 
@@ -14,7 +16,13 @@ class Reply:
     """Builds up one generation. Its methods raise RetryableError and RowError."""
 
     def __init__(
-        self, request: Request, progress: Progress, meter: Meter, *, stop_here: bool = False
+        self,
+        request: Request,
+        progress: Progress,
+        meter: Meter,
+        *,
+        stop_here: bool = False,
+        logs: Sequence[TokenLog] = (),
     ) -> None:
         self.cut = False  # the answer has ended although the server goes on, so hang up
         self.overran = False  # the server wrote past `max_tokens`
@@ -22,6 +30,7 @@ class Reply:
         self._progress = progress
         self._meter = meter
         self._stop_here = stop_here
+        self._logs = logs
         self._drafts: dict[int, Draft] = {}
         self._usage = Usage()
         self._prompt_ids: list[int] | None = None
@@ -34,11 +43,14 @@ class Reply:
         for piece in chunk.choices or ():
             if (draft := self._drafts.get(piece.index)) is None:
                 draft = self._drafts[piece.index] = Draft(self._request, stop_here=self._stop_here)
+            known = len(draft.token_ids)
             if tokens := draft.add(piece):
                 self._meter.streaming += draft.tokens == tokens
                 self._seen_tokens += tokens
                 self._progress.steps += 1
                 self._meter.generated += tokens
+            if self._logs:
+                self._log(piece, draft, known, chunk.usage)
             self._prompt_ids = piece.prompt_token_ids or self._prompt_ids
             self.cut = draft.cut and all(each.cut for each in self._drafts.values())
         self._add_totals(chunk)
@@ -66,6 +78,14 @@ class Reply:
             completion_tokens=generated,
             prompt_ids=prompt_ids if self._request.token_ids and prompt_ids else None,
         )
+
+    def _log(self, piece: Piece, draft: Draft, known: int, usage: Usage | None) -> None:
+        """llama.cpp's stream skips a token that ends within a character, which only its count shows."""
+        counted = usage.completion_tokens if usage and len(self._logs) == 1 else None
+        if draft.tokens != len(draft.token_ids) or counted not in (None, draft.tokens):
+            self._logs = ()
+        elif not (piece.finish_reason or draft.cut) and 0 <= piece.index < len(self._logs):
+            self._logs[piece.index].tokens += draft.token_ids[known:]
 
     def _counted(self, choices: tuple[Choice, ...], seen: list[int], generated: int) -> tuple[Choice, ...]:
         """A server counts only their sum. An event may hold several tokens, so ours must add up to that."""

@@ -1,13 +1,20 @@
 """Backs all rows off together when a server says that it is getting too many."""
 
 import asyncio
-import math
 import random
+import resource
 import time
+from collections.abc import Callable
 
 _FIRST_WAIT_S = 0.5
 _LONGEST_BACKOFF_S = 20.0
 _LONGEST_RETRY_AFTER_S = 600.0
+_OTHER_FILES = 128  # that the supervisor or the server has open, beside a socket for each request
+
+
+def most_requests() -> int:
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return max(files - _OTHER_FILES, files // 2)
 
 
 def wait_before_retry_s(failures: int, asked_s: float | None) -> float:
@@ -19,8 +26,10 @@ def wait_before_retry_s(failures: int, asked_s: float | None) -> float:
 class Throttle:
     """Halves the requests in flight on a refusal, and adds one for each round that goes well."""
 
-    def __init__(self) -> None:
-        self._limit = math.inf
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self._most = most_requests()
+        self._limit = float(self._most)
+        self._say = say
         self._active = 0
         self._closed_until = 0.0
         self._vacancy = asyncio.Event()
@@ -31,13 +40,18 @@ class Throttle:
 
     async def __aenter__(self) -> None:
         while (closed_s := self._closed_until - time.monotonic()) > 0 or self._active + 1 > self._limit:
+            if self._active >= self._most:
+                self._say(
+                    f"Only {self._most:,} requests are sent at once, because of the limit on open files. "
+                    "Raise it with `ulimit -n`."
+                )
             self._vacancy.clear()
             await (asyncio.sleep(closed_s) if closed_s > 0 else self._vacancy.wait())
         self._active += 1
 
     async def __aexit__(self, failure: type[BaseException] | None, *_: object) -> None:
         if failure is None:
-            self._limit += 1 / self._limit
+            self._limit = min(self._most, self._limit + 1 / self._limit)
         self._active -= 1
         self._vacancy.set()
 

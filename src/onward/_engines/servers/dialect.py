@@ -12,6 +12,7 @@ from onward._engines.http.dialect import Body, Listing, Rated, Rating, Wire
 from onward._engines.http.refusals import RetryableError
 from onward._engines.http.scores import total
 from onward._engines.servers.chat_templates import Thinking
+from onward._engines.servers.continuation import Continuation
 from onward._engines.servers.endings import common_length, tokenize_endings
 from onward._engines.servers.recipe import SERVED_NAME, TOOL_PARSER, Recipe, served_name
 from onward._engines.servers.release import CHAT_ROUTE, COMPLETIONS_ROUTE
@@ -32,6 +33,9 @@ class ServerDialect(ABC):
     translates: ClassVar[tuple[str, ...]] = ()  # fields of `Sampling` that `complete` sees to in another way
     ignores: ClassVar[tuple[str, ...]] = ()  # fields that its request models have, and that do nothing
     calls_named_tools: ClassVar[bool] = False  # by a grammar, and so without a parser
+    streams_ids_of_chats: ClassVar[bool] = True  # if not, a long chat is sent as tokens
+    seeds_by_position: ClassVar[bool] = False  # a draw depends on the seed and on the token's place alone
+    probes_go_first = False
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
@@ -64,6 +68,13 @@ class ServerDialect(ABC):
         body = {"model": SERVED_NAME, "prompt": text, "add_special_tokens": add_special}
         return list(field_of(await wire.ask("/tokenize", body, is_work=False), "tokens"))
 
+    async def detokenize(self, tokens: list[int], wire: Wire) -> str:
+        raise RowError(ErrorCode.REJECTED, f"{self.recipe.title} cannot turn tokens into text")
+
+    def streams_ids(self, request: Request) -> bool:
+        """And can tokenise this request's prompt, and turn tokens into text."""
+        return False
+
     async def render(self, request: Request, wire: Wire) -> tuple[list[int], str]:
         """A chat under its template, as tokens and as text."""
         raise RowError(ErrorCode.REJECTED, f"{self.recipe.title} can score only plain text")
@@ -78,6 +89,19 @@ class ServerDialect(ABC):
 
     def meet(self, listing: Listing) -> None:
         _ = self.recipe.traits, self.recipe.reasoning_parser  # read now, off the event loop
+        self._continuation = Continuation(self, listing.context_tokens)
+
+    def can_continue(self, request: Request) -> bool:
+        """The tail of an answer comes as plain text, in which only `<think>` tags can be found again."""
+        traits = self.recipe.traits
+        has_plain_tags = traits.has_thinking_tokens and CLOSE not in traits.special_tokens
+        is_parsed = self.is_chat(request) and self.recipe.reasoning_parser
+        return self.streams_ids(request) and (has_plain_tags or not is_parsed)
+
+    async def go_on(self, request: Request, wire: Wire) -> Outcome | None:
+        if any(request.partial) or (self.is_chat(request) and not self.streams_ids_of_chats):
+            return await self._continuation.answer(request, wire)
+        return None
 
     def samples_together(self, request: Request) -> bool:
         return False

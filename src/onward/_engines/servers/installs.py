@@ -27,14 +27,12 @@ print(json.dumps([spec and spec.origin, versions[0] if versions else ""]))
 _RUN_SERVER = """\
 import sys; sys.path[:] = filter(None, sys.path); import importlib, os, runpy
 {prelude}
-importlib.import_module(sys.argv[2])
+importlib.import_module(sys.argv[2].partition(".")[0])
 if runpy.run_path({standby!r})["leave_standby"]({imports!r}) is not None:
     exec({when_warm!r})
-flag, module = sys.argv.pop(1), sys.argv.pop(1)
+flag = sys.argv.pop(1)
 sys.argv += [flag, os.environ.pop("ONWARD_ENGINE_KEY")] if flag else []
-if not hasattr(sys.modules[module], "__path__"):
-    del sys.modules[module]
-runpy.run_module(module, run_name="__main__", alter_sys=True)
+runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=True)
 """
 KEY_VARIABLE = "ONWARD_ENGINE_KEY"
 
@@ -56,7 +54,7 @@ class Package:
     ) -> list[str]:
         """`prelude` runs first, and `when_warm` in a start from the standby. Both are Python 3.8.
 
-        The standby loads `imports` as well as `module`.
+        The standby loads `imports` as well as the package of `module`.
         """
         script = _RUN_SERVER.format(
             prelude=prelude, standby=standby.__file__, imports=imports, when_warm=when_warm

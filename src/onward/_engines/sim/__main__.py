@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import msgspec
@@ -9,8 +10,19 @@ import msgspec
 from onward._engines.channel import Channel
 from onward._engines.sim import answers, ranks
 from onward._engines.sim.script import Script, parse_script
-from onward._protocol.engine_messages import Abort, Done, Launch, Ready, Refused, Stepped, ToEngine
+from onward._protocol.engine_messages import (
+    WROTE_EVERY_TOKENS,
+    Abort,
+    Done,
+    Launch,
+    Ready,
+    Refused,
+    Stepped,
+    ToEngine,
+    Wrote,
+)
 from onward._protocol.errors import OnwardError
+from onward._protocol.partial import Written
 from onward._protocol.requests import Request
 from onward._protocol.results import Outcome
 
@@ -23,6 +35,8 @@ class _Work:
     request: Request
     outcome: Outcome
     steps_left: int
+    unreported: list[int]  # the tokens of a lone choice that can be continued
+    reported: int
 
 
 class Simulator:
@@ -58,7 +72,11 @@ class Simulator:
             if any(trigger in text for trigger in script.stick_on):
                 return
         outcome = answers.answer(request, padded_to=script.tokens, max_model_len=self._launch.max_model_len)
-        self._work[message.ticket] = _Work(request, outcome, outcome.completion_tokens)
+        tokens = answers.tokens_of(outcome) if request.can_continue and script.token_s else []
+        saved = list(request.partial[0][: len(tokens) - 1]) if request.partial and tokens else []
+        steps = outcome.completion_tokens - len(saved)
+        outcome = outcome if saved == tokens[: len(saved)] else answers.rubbish(request)
+        self._work[message.ticket] = _Work(request, outcome, steps, tokens[len(saved) :], len(saved))
 
     def _step(self) -> None:
         script = self._script
@@ -78,7 +96,14 @@ class Simulator:
             generated += tokens
         step = Stepped(list(self._work), generated)
         finished = [ticket for ticket, work in self._work.items() if not work.steps_left]
-        self._channel.send(step, *(Done(ticket, self._finish(ticket)) for ticket in finished))
+        self._channel.send(step, *self._news(), *(Done(ticket, self._finish(ticket)) for ticket in finished))
+
+    def _news(self) -> Iterator[Wrote]:
+        for ticket, work in self._work.items():
+            if work.steps_left and (count := len(work.unreported) - work.steps_left) >= WROTE_EVERY_TOKENS:
+                tokens = (0,) * count if self.corrupt else tuple(work.unreported[:count])
+                yield Wrote(ticket, Written(0, work.reported, tokens))
+                work.unreported, work.reported = work.unreported[count:], work.reported + count
 
     def _finish(self, ticket: int) -> Outcome:
         work, limit = self._work.pop(ticket), self._script.corrupt_after

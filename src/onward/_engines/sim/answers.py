@@ -50,10 +50,15 @@ def answer(request: Request, *, padded_to: int, max_model_len: int | None) -> Ou
     return replace(asked, choices=choices, completion_tokens=generated)
 
 
+def tokens_of(outcome: Outcome) -> list[int]:
+    return list(map(_token, outcome.choices[0].text.split())) if len(outcome.choices) == 1 else []
+
+
 def rubbish(request: Request) -> Outcome:
     """What a model writes once its logits are NaN."""
     count = min(request.sampling.max_tokens, 32)
-    return Outcome(choices=(Choice("!" * count, "length"),) * request.sampling.n, completion_tokens=count)
+    choice = Choice("!" * count, "length", logprobs=(None,) * count if request.logprobs else None)
+    return Outcome(choices=(choice,) * request.sampling.n, completion_tokens=count)
 
 
 def _choice(request: Request, prompt: list[str], sample: int, padded_to: int) -> Choice:

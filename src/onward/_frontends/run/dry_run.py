@@ -7,6 +7,7 @@ from itertools import starmap
 from msgspec.structs import replace
 
 from onward._data.inputs.image_references import is_url
+from onward._data.outputs.columns import ColumnCount, is_table
 from onward._frontends.run.batches import in_batches
 from onward._job.matching import Comparison, Matcher
 from onward._job.reading import read_history
@@ -37,9 +38,12 @@ def dry_run(plan: Plan) -> DryRun:
     for revoked in resumption.revoked:
         history.apply(revoked, 0, 0)
     plan.settings, matcher = replace(plan.settings, task=resumption.task), Matcher.in_memory(history)
+    columns = ColumnCount() if is_table(plan.settings.output) else None
     for rows in in_batches(starmap(plan.preparer().prepare, enumerate(plan.source.rows()))):
         matcher.match(rows)
         for row in rows:
+            if columns:
+                columns.add(row.fields, row.where)
             if problem := _problem(row):
                 found.bad += 1
                 found.problems += [problem][: _SHOWN_PROBLEMS - len(found.problems)]

@@ -8,8 +8,10 @@ import threading
 from collections.abc import Iterable, Iterator
 
 from onward._data.inputs.job_input import FileReader, FileSource
+from onward._data.outputs.columns import ColumnCount, is_table
 from onward._frontends.run.batches import BATCH_ROWS, in_batches, report_changes
 from onward._job.job import Job
+from onward._protocol.errors import OnwardError
 from onward._protocol.rows import InputRow
 
 _FLAGGED_ROWS = 1 << 16  # at a time
@@ -34,8 +36,22 @@ class FileFeed:
             self._all_matched.set()
             job.expect(total := job.trusted.total or self._source.count())
             report_changes(job, total)
+            if is_table(job.plan.settings.output):
+                self._check_width()
         except Exception as error:
             self._error = error
+
+    def _check_width(self) -> None:
+        """Now, and not when every row has run."""
+        columns = ColumnCount()
+        for row in self._source.rows():
+            try:
+                columns.add(row.fields, row.where)
+            except OnwardError as error:
+                return self._job.fail(error)
+            if self._job.wait(0):
+                break
+        return None
 
     def _submit(self) -> None:
         job = self._job

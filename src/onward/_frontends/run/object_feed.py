@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from onward._data.inputs.generators import warn_if_blocked
 from onward._data.inputs.job_input import ObjectSource
 from onward._data.inputs.source_row import SourceRow
+from onward._data.outputs.columns import ColumnCount, is_table
 from onward._frontends.run.batches import in_batches, report_changes
 from onward._job.job import Job
 from onward._preflight.engine import fitted
@@ -30,6 +31,7 @@ class ObjectFeed:
         self._ended = False
         self._next_pull_at = 0.0
         self._preparer = job.plan.preparer()
+        self._columns = ColumnCount() if is_table(job.plan.settings.output) else None
         self._error: Exception | None = None
         job.expect(source.count())
         for work in [self._submit, *[self._pull_all] * source.suits_any_thread]:
@@ -89,6 +91,8 @@ class ObjectFeed:
             row = self._buffer.popleft()
             self._bytes_out += len(row.fields)
             self._count += 1
+            if self._columns:
+                self._columns.add(row.fields, row.where)
             yield self._preparer.prepare(self._count - 1, row)
 
     def _fit_engines(self, rows: list[InputRow]) -> None:

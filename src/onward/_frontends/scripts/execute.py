@@ -32,6 +32,7 @@ def execute(script: Path, args: Sequence[str], *, interrupted_status: int) -> ob
     status = _run(source, module)
     ENDING.succeeded = status in (None, 0)
     if ENDING.interrupted:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
         return interrupted_status
     return 1 if ENDING.succeeded and ENDING.faulted else status
 

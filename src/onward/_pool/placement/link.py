@@ -15,7 +15,7 @@ from onward._pool.placement.interface import Event, Host, Lost
 from onward._protocol.framing import Unframer, frame
 from onward._protocol.interpreter import python_running
 from onward._protocol.replica_messages import FromSupervisor, ToSupervisor
-from onward._supervisor.leftovers import sweep
+from onward._supervisor.leftovers import SUPERVISOR, sweep
 
 READ_BYTES = 1 << 20
 CLOSE_WAIT_S = 2.5  # within the 5 s that an interrupt may take
@@ -33,7 +33,7 @@ class SupervisorProcess:
         self.socket, theirs = socket.socketpair()
         with theirs, log.open("ab") if log else contextlib.nullcontext() as output:
             self._process = subprocess.Popen(
-                [*shield, *python_running("onward._supervisor"), marker, str(theirs.fileno())],
+                [*shield, *python_running(SUPERVISOR), marker, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

@@ -91,14 +91,16 @@ class Blame:
         self._remove(rows)
         self.lessons.accused = [accused for accused in self.lessons.accused if accused.row not in rows]
 
-    def failed(self, fault: Fault, incident: int) -> None:
+    def failed(self, fault: Fault, incident: int, *, needs_probe: bool = False) -> None:
         trial, self.running = self.running, None
+        needs_probe |= fault.kind is Kind.CORRUPT
         if trial is None or set(trial.rows).isdisjoint(fault.rows):
-            self._suspect(fault, incident)
+            self._suspect(fault, incident, needs_probe)
         elif fault.stuck_again:  # the engine may have been damaged before the trial, which is held again
             for each in self._siblings(trial):
                 each.incidents = [*each.incidents, incident]
         elif trial.size > 1:
+            trial.probed |= needs_probe
             self._split(trial, fault, incident)
         else:
             self._strike(trial, fault, incident)
@@ -116,11 +118,11 @@ class Blame:
         self.lessons.trials = [trial for trial in self.lessons.trials if trial.rows]
         return emptied
 
-    def _suspect(self, fault: Fault, incident: int) -> None:
+    def _suspect(self, fault: Fault, incident: int, probed: bool) -> None:
         held = self.lessons.suspects()
         if rows := [row for row in fault.rows if row not in held]:
             self._heaviest_passed = 0
-            stalls, probed = int(fault.kind is Kind.STALL), fault.kind is Kind.CORRUPT
+            stalls = int(fault.kind is Kind.STALL)
             trial = Trial(rows=rows, size=len(rows), incidents=[incident], stalls=stalls, probed=probed)
             self.lessons.trials.insert(0, trial)
 
@@ -140,7 +142,7 @@ class Blame:
                 incidents=[*trial.incidents, incident],
                 stalls=trial.stalls if fault.engine_lives else 0,
                 parent_load=load if under_load else 0,
-                probed=trial.probed or fault.kind is Kind.CORRUPT,
+                probed=trial.probed,
             )
             for start in range(0, len(rows), size)
         ]

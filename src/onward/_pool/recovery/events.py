@@ -82,6 +82,7 @@ class Answered:
 class ProbePassed:
     replica: str
     answers: int  # that the engine had given by then
+    growing: list[PendingRequest]  # in flight, with more saved tokens than before
 
 
 @dataclass(slots=True)

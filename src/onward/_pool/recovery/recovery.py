@@ -32,6 +32,8 @@ _FULL_SHARE = 0.75  # of its limit, from which a replica's speed is compared wit
 _REVIEW_INTERVAL_S = 5.0
 _BENCH_S = 600.0
 _BENCH_BACKOFF = 4.0
+_CLEARED_AFTER_TOKENS = 512  # more than a fault takes back, so the row has passed the place of the fault
+_GOES_FURTHER = "If those rows are at fault, run the same command again, and it will try more of them"
 _NO_USE = "The engine has failed in a way that no restart can mend"
 
 
@@ -41,6 +43,7 @@ class Recovery:
         self._inherited = copy.deepcopy(past.lessons)
         self._incidents = dict(past.incidents)
         self._rows_have_passed = past.has_answers
+        self._retried_killers = past.retried_killers
         self._states: dict[str, RecoveryState] = {}
         self._starts = Starts(independent=engine.is_url)
         self._rejections = Rejections()
@@ -63,9 +66,7 @@ class Recovery:
             case events.Submitted():
                 self._submitted(event.requests)
             case events.ProbePassed():
-                state = self._states[event.replica]
-                state.probing = False
-                self._confirm(state, state.unverified.take_verified(event.answers))
+                self._probe_passed(self._states[event.replica], event)
             case events.Resized():
                 blame = self._states[event.replica].blame
                 blame.wanted, blame.with_queue = event.room.batch, event.room.rows
@@ -116,7 +117,8 @@ class Recovery:
                 self._save(heir)
 
     def _reset(self, replica: events.ReplicaView, settings: Settings, lessons: Lessons) -> RecoveryState:
-        blame, budget = Blame(lessons), FaultBudget(rows_have_passed=self._rows_have_passed)
+        blame, killers = Blame(lessons), self._retried_killers
+        budget = FaultBudget(lessons, rows_have_passed=self._rows_have_passed, retried_killers=killers)
         state = RecoveryState(replica, blame, RepairPlanner(settings, blame), budget, self._now_s)
         self._states[replica.name] = state
         return state
@@ -157,7 +159,7 @@ class Recovery:
         self._starts.succeeded(state.name, host.identity if host else "")
         self._first_to_serve = self._first_to_serve or state
         state.repair.started()
-        state.probing = False
+        state.probing = state.has_confirmed = False
         blame.wanted, blame.with_queue = self._engine.concurrency or ready.concurrency, 0
         if not state.announced:
             state.announced = True
@@ -220,11 +222,26 @@ class Recovery:
             self._states[name].record.overruled()
         request.rejected_by, self._review_at_s = (), self._now_s
 
-    def _confirm(self, state: RecoveryState, requests: list[PendingRequest]) -> None:
-        if requests:
-            self._do(Confirmed(requests))
-            if self._awaits_probe(state):
-                self._passed(state, [request.id for request in requests])
+    def _probe_passed(self, state: RecoveryState, event: events.ProbePassed) -> None:
+        state.probing, confirmed = False, state.unverified.take_verified(event.answers)
+        state.has_confirmed |= bool(confirmed or event.growing)
+        if confirmed:
+            self._do(Confirmed(confirmed))
+        passed = [request.id for request in confirmed] if self._awaits_probe(state) else []
+        # A trial that lasted as long as a long answer would take the blame for every unrelated fault.
+        passed += {
+            request.id
+            for request in event.growing
+            if request.id in state.suspects
+            and request.gained_tokens >= _CLEARED_AFTER_TOKENS * request.request.sampling.n
+        }
+        if passed:
+            self._passed(state, passed)
+
+    def _revoke(self, state: RecoveryState, why: str) -> list[PendingRequest]:
+        if revoked := state.unverified.take_all():
+            self._do(Revoked(revoked, why))
+        return revoked
 
     def _awaits_probe(self, state: RecoveryState) -> bool:
         """A run without probes may have inherited a trial that asks for one."""
@@ -242,26 +259,32 @@ class Recovery:
     def _faulted(self, state: RecoveryState, event: events.Faulted) -> None:
         fault = event.fault
         self._now_s = state.faulted_at_s = event.now_s
-        unverified = [] if fault.engine_lives else state.unverified.take_all()
-        revoked = unverified if fault.kind is Kind.CORRUPT else []
-        if revoked:
-            self._do(Revoked(revoked))
-        else:
-            self._confirm(state, unverified)
+        why = "corrupt" if fault.kind is Kind.CORRUPT else "unverified"
+        revoked = [] if fault.engine_lives else self._revoke(state, why)
         revoked_tokens = sum(request.tokens for request in revoked)
         self._do(actions.BookLoss(state.name, fault.silent_s, not fault.engine_lives, revoked_tokens))
 
         number = self._next_incident(event)
         repair = state.repair.plan(fault, number, starting=False, gpus_left=event.gpus_left)
-        reason = _NO_USE if repair.hopeless else state.budget.faulted()
+        # A resume that meets what stopped the job before must find out whether a row brings it about.
+        lessons = state.blame.lessons
+        is_back = fault.cause in lessons.stopped_for
+        if reason := _NO_USE if repair.hopeless and not is_back else state.budget.faulted():
+            lessons.stopped_for += (fault.cause,) * (not is_back)
+            self._save(state)
         action = "Giving up." if reason else _action_text(event, len(revoked), is_url=self._engine.is_url)
         incident = self._record(state, event, repair, action)
         state.record.faults.add(number)
 
-        fault = replace(fault, rows=_suspects(event, repair, revoked))
-        held, requests = state.blame.lessons.suspects().union(fault.rows), event.unanswered + revoked
+        # If engines keep dying before their first probe, only smaller trials get anything confirmed.
+        needs_probe = fault.kind is Kind.CORRUPT or bool(revoked and not state.has_confirmed)
+        fault = replace(
+            fault, rows=_suspects(event, repair, revoked * needs_probe, whatever_the_cause=is_back)
+        )
+        held, requests = lessons.suspects().union(fault.rows), event.unanswered + revoked
         self._do(actions.Retry([request for request in requests if request.id not in held]))
-        state.unjudged = UnjudgedFault(fault, incident, [each for each in requests if each.id in held])
+        suspects = [request for request in requests if request.id in held]
+        state.unjudged = UnjudgedFault(fault, incident, suspects, needs_probe)
         if reason:
             self._give_up_after(state, reason, incident)
         elif fault.engine_lives:
@@ -278,16 +301,16 @@ class Recovery:
         """The engine has answered a known-good request since the fault, so a row may be to blame."""
         if state.unjudged is None:
             return
-        (fault, incident, suspects), state.unjudged = state.unjudged, None
+        (fault, incident, suspects, needs_probe), state.unjudged = state.unjudged, None
         accused_before = len(state.blame.lessons.accused)
-        state.blame.failed(fault, incident.number)
+        state.blame.failed(fault, incident.number, needs_probe=needs_probe)
         self._keep_suspects(state, suspects)
         self._save(state)
         if len(state.blame.lessons.accused) > accused_before and (reason := state.budget.accused()):
             for conviction in state.blame.lessons.accused:
                 self._record_verdict(Finding(conviction.incidents, Verdict.ENVIRONMENT))
             self._release_suspects(state)
-            self._give_up_after(state, f"{reason}, so no row is blamed", incident)
+            self._give_up_after(state, f"{reason}, so no row is blamed. {_GOES_FURTHER}", incident)
 
     def _dealt(self, event: events.Dealt) -> None:
         in_use = self._in_use()
@@ -445,7 +468,7 @@ class Recovery:
             self._do(actions.GiveUp(reason))
 
     def _bench(self, state: RecoveryState, reason: str, *, can_work: bool) -> None:
-        self._confirm(state, state.unverified.take_all())
+        self._do(actions.Retry(self._revoke(state, "unverified")))
         self._release_suspects(state)
         wait_s = _BENCH_S * _BENCH_BACKOFF**state.times_benched
         state.benched = Benched(self._now_s + wait_s, can_work)
@@ -508,19 +531,25 @@ class Recovery:
         return [state for state in self._in_use() if not state.replica.unplaced]
 
 
-def _suspects(event: events.Faulted, repair: Repair, revoked: list[PendingRequest]) -> tuple[int, ...]:
+def _suspects(
+    event: events.Faulted, repair: Repair, revoked: list[PendingRequest], *, whatever_the_cause: bool
+) -> tuple[int, ...]:
     """The likeliest culprit first."""
-    if event.fault.cause == "preempted" or repair.verdict is Verdict.DEVICE:
+    fault = event.fault
+    if (fault.cause == "preempted" or repair.verdict is Verdict.DEVICE) and not whatever_the_cause:
         return ()
-    if event.fault.cause == NODE_LOST:  # a row that keeps being there may be what exhausts the nodes
+    if fault.cause == NODE_LOST:  # a row that keeps being there may be what exhausts the nodes
         return tuple(request.id for request in reversed(event.unanswered) if request.attempts > 1)
-    return (*event.fault.rows, *(request.id for request in reversed(revoked)))
+    finished = tuple(request.id for request in reversed(revoked))
+    return fault.rows + finished if fault.kind is Kind.CORRUPT else fault.rows or finished
 
 
 def _action_text(event: events.Faulted, revoked: int, *, is_url: bool) -> str:
     retry = f"retrying {len(event.unanswered):,} row{'s' * (len(event.unanswered) != 1)}"
     if event.fault.engine_lives:
         return f"Cancelled, and {retry} with nothing else in flight."
+    if continued := sum(bool(request.partial) for request in event.unanswered):
+        retry += f" ({continued:,} from saved tokens)"
     redo = f", and the {revoked:,} since its last good probe" if revoked else ""
     repair = "Waiting for the server" if is_url else "Restarting the engine"
     return (

@@ -19,6 +19,7 @@ class UnjudgedFault(NamedTuple):
     fault: Fault
     incident: Incident
     suspects: list[PendingRequest]
+    needs_probe: bool  # they pass only once a probe has confirmed them
 
 
 class Benched(NamedTuple):
@@ -41,6 +42,7 @@ class RecoveryState:
     suspects: dict[int, PendingRequest] = field(default_factory=dict)
     unsent: list[int] = field(default_factory=list)  # of the running trial
     probing: bool = False
+    has_confirmed: bool = False  # anything, since its engine started
     announced: bool = False
 
     @property

@@ -1,4 +1,4 @@
-"""A finished request is remembered until the next probe comes back right. If it is wrong, it runs again."""
+"""A finished request is remembered until the next probe comes back right. Without that, it runs again."""
 
 from collections import deque
 from typing import NamedTuple
@@ -44,6 +44,6 @@ class UnverifiedResults:
         return requests
 
     def take_all(self) -> list[PendingRequest]:
-        """The engine has ended, so no probe can now speak for or against them."""
+        """The engine has ended, so no probe can now confirm them."""
         requests, self._answers = self.take_verified(self._answers), 0
         return requests

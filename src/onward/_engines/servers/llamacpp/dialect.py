@@ -67,6 +67,12 @@ class LlamacppDialect(ServerDialect):
         data = await wire.ask("/tokenize", {"content": text, "add_special": add_special}, is_work=False)
         return list(field_of(data, "tokens"))
 
+    async def detokenize(self, tokens: list[int], wire: Wire) -> str:
+        return str(field_of(await wire.ask("/detokenize", {"tokens": tokens}, is_work=False), "content"))
+
+    def streams_ids(self, request: Request) -> bool:
+        return True
+
     async def render(self, request: Request, wire: Wire) -> tuple[list[int], str]:
         body = {"messages": messages_of(request)} | self.extra_of(request)
         text = field_of(await wire.ask("/apply-template", body, is_work=False), "prompt")

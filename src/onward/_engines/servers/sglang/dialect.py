@@ -13,6 +13,15 @@ from onward._protocol.results import Outcome
 
 
 class SglangDialect(ServerDialect):
+    streams_ids_of_chats = False
+    seeds_by_position = True
+
+    def streams_ids(self, request: Request) -> bool:
+        release = self.recipe.release
+        needed = ["messages", *self.extra_of(request)]
+        can_tokenize = all(release.takes("/tokenize", name) for name in needed)
+        return can_tokenize and release.takes(COMPLETIONS_ROUTE, "return_token_ids")
+
     def limitation(self, request: Request) -> str | None:
         recipe, chat = self.recipe, self.is_chat(request)
         if request.images and not chat:
@@ -45,8 +54,11 @@ class SglangDialect(ServerDialect):
             "/tokenize", self.known("/tokenize", body | self.extra_of(request)), is_work=False
         )
         tokens = field_of(data, "tokens")
-        back = {"model": SERVED_NAME, "tokens": tokens, "skip_special_tokens": False}
-        return tokens, field_of(await wire.ask("/detokenize", back, is_work=False), "text")
+        return tokens, await self.detokenize(tokens, wire)
+
+    async def detokenize(self, tokens: list[int], wire: Wire) -> str:
+        body = {"model": SERVED_NAME, "tokens": tokens, "skip_special_tokens": False}
+        return str(field_of(await wire.ask("/detokenize", body, is_work=False), "text"))
 
     async def rate(self, request: Request, tokens: list[int], first: int, wire: Wire) -> list[Rating]:
         body: Body = {"input_ids": tokens, "sampling_params": {"max_new_tokens": 0, "temperature": 0.0}}

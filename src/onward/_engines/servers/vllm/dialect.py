@@ -35,7 +35,7 @@ class VllmDialect(ServerDialect):
 
     def meet(self, listing: Listing) -> None:
         super().meet(listing)
-        release = self.recipe.release
+        release, self.probes_go_first = self.recipe.release, self.recipe.scheduling_policy == "priority"
         self._scorer = Scorer(
             names_tokens=release.takes(COMPLETIONS_ROUTE, "logprob_token_ids"),
             lists_tokens=release.takes(COMPLETIONS_ROUTE, _IDS_FOR_TEXT)
@@ -47,6 +47,11 @@ class VllmDialect(ServerDialect):
     def samples_together(self, request: Request) -> bool:
         """It refuses to give a greedy answer twice, and only their ids tell how long each sample is."""
         return request.sampling.temperature > 0 and self.recipe.release.takes(CHAT_ROUTE, _IDS)
+
+    def streams_ids(self, request: Request) -> bool:
+        release = self.recipe.release
+        unknown = (release.lacks("/tokenize", name) for name in self.extra_of(request))
+        return release.takes(CHAT_ROUTE, _IDS) and not any(unknown)
 
     def route_of(self, request: Request) -> str:
         return CHAT_ROUTE if request.images else super().route_of(request)
@@ -84,13 +89,15 @@ class VllmDialect(ServerDialect):
         takes = self.recipe.release.routes.get(route, ())
         if request.images and not request.chat:
             # Only chats take images, so this is one, under a template that gives back the prompt as it is.
-            text = request.prompt or await self._detokenize(list(request.prompt_ids or ()), wire)
+            text = request.prompt or await self.detokenize(list(request.prompt_ids or ()), wire)
             more = _verbatim(text, add_special=request.prompt_ids is None and not self.has_own_bos(text))
             asked = request = replace(request, chat=True, messages=[user_turn("", request.images)])
         if _IDS in takes and (request.token_ids or request.sampling.n > 1):
             more[_IDS] = True
         if request.token_ids and _IDS_FOR_TEXT in takes and (request.top_logprobs or _IDS not in takes):
             more[_IDS_FOR_TEXT], asked = True, replace(request, logprobs=True)
+        if request.row < 0 and self.probes_go_first:
+            more["priority"] = -1
         body = self.body(asked) | more | {"top_k": request.sampling.top_k or -1}
         # Releases that have this ignore a schema in the `response_format` of a completion, or refuse it.
         if request.sampling.json_schema is not None and "guided_json" in takes:
@@ -102,7 +109,7 @@ class VllmDialect(ServerDialect):
 
     async def render(self, request: Request, wire: Wire) -> tuple[list[int], str]:
         tokens = await self._tokenize_chat(request, wire)
-        return tokens, await self._detokenize(tokens, wire)
+        return tokens, await self.detokenize(tokens, wire)
 
     async def rate_all(self, request: Request, texts: Sequence[Rated], wire: Wire) -> list[list[Rating]]:
         await self._load(request.adapter, wire)
@@ -125,7 +132,7 @@ class VllmDialect(ServerDialect):
         )
         return list(field_of(data, "tokens"))
 
-    async def _detokenize(self, tokens: list[int], wire: Wire) -> str:
+    async def detokenize(self, tokens: list[int], wire: Wire) -> str:
         data = await wire.ask("/detokenize", {"model": SERVED_NAME, "tokens": tokens}, is_work=False)
         return str(field_of(data, "prompt"))
 

@@ -28,6 +28,8 @@ IMAGE_LIMIT = "--limit-mm-per-prompt"
 _RAW_IMAGES = "raw-images"  # a feature; rows that bring their own chat template need it too
 _IMAGES = "images="  # and one that ends in how many a row has
 _TRUST_TEMPLATES = "--trust-request-chat-template"
+_POLICY = "--scheduling-policy"
+_SOUND_PRIORITY = "0.16"  # the oldest release in which Onward has checked preemption by priority
 _ENABLE_REASONING = "--enable-reasoning"
 _IMAGE_CACHE = "--mm-processor-cache-gb"
 _IMAGE_CACHE_GIB = 1  # of RAM, in two processes; its default is 4, but rows that share an image run together
@@ -116,6 +118,7 @@ class VllmRecipe(Recipe):
         if "--disable-log-requests" in release.flags and "--enable-log-requests" not in release.flags:
             argv += ["--disable-log-requests"]  # or the log holds every prompt
         argv += self.unless_given(STREAM_INTERVAL, self.stream_interval)
+        argv += self.unless_given(_POLICY, self.scheduling_policy)
         if "--generation-config" in release.flags and "--override-generation-config" in release.flags:
             argv += self.unless_given("--generation-config", "vllm")  # its max_new_tokens would cap ours
         return argv + self._image_flags() + self._parser_flags()
@@ -151,6 +154,15 @@ class VllmRecipe(Recipe):
     @property
     def loads_adapters_later(self) -> bool:
         return not self.release.lacks(LOAD_ADAPTER_ROUTE, "lora_path")
+
+    @property
+    def scheduling_policy(self) -> str | None:
+        """Rows all have the same priority, and keep their order. Only a probe passes the queue."""
+        release = self.release
+        usable = (
+            self.engine.probes and _POLICY in release.flags and not release.is_older_than(_SOUND_PRIORITY)
+        )
+        return self.flags.value(_POLICY) or ("priority" if usable else None)
 
     @property
     def is_cpu_build(self) -> bool:

@@ -8,6 +8,7 @@ IMPORTS = (
     "vllm.entrypoints.cli.benchmark.main",
     "vllm.entrypoints.cli.openai",
     "vllm.entrypoints.cli.run_batch",
+    "vllm.entrypoints.openai.serving_chat",
     "vllm.v1.engine.async_llm",
     "vllm.v1.executor.multiproc_executor",
     "vllm.v1.worker.gpu_worker",
