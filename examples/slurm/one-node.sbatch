@@ -13,4 +13,6 @@ job=$!
 
 # Before the time limit: commit, and queue again. After a pre-emption, Slurm does the queueing.
 trap 'kill -USR1 $job; wait $job; scontrol requeue $SLURM_JOB_ID' USR1
+# Slurm kills all that is left as soon as this script ends, so it must outlast the job.
+trap 'kill $job; wait $job; exit' TERM
 wait $job

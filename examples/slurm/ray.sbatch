@@ -13,7 +13,12 @@
 RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
 head=$(hostname):6379
-ray start --head --port=6379 --include-dashboard=false || exit
+# With --block, Ray's processes stay below this script, and end with it however Slurm tracks them.
+ray start --head --port=6379 --include-dashboard=false --block &
+for _ in $(seq 120); do
+    ray health-check --address="$head" 2>/dev/null && break
+    sleep 1
+done
 
 # One step for each node, so that a dead node takes no other with it. They join as the job runs.
 for node in $(scontrol show hostnames); do
@@ -27,4 +32,6 @@ job=$!
 
 # Before the time limit: commit, and queue again. After a pre-emption, Slurm does the queueing.
 trap 'kill -USR1 $job; wait $job; scontrol requeue $SLURM_JOB_ID' USR1
+# Slurm kills all that is left as soon as this script ends, so it must outlast the job.
+trap 'kill $job; wait $job; exit' TERM
 wait $job

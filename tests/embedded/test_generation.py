@@ -6,10 +6,12 @@ import shutil
 import jsonschema
 import pytest
 import torch
+from msgspec.structs import replace
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from onward._protocol.engine_messages import Abort, Stepped
+from onward._protocol.engine_messages import Abort, Stepped, Wrote
+from onward._protocol.partial import PartialAnswer
 from onward._protocol.requests import Image
 from onward._protocol.results import NOT_FINITE, ErrorCode
 from tests.embedded.driving import PROMPTS, TEXT, InProcess, ask
@@ -282,3 +284,16 @@ def test_a_fault_in_the_forward_pass_is_not_swallowed(llama, args):
     engine.loaded.model.get_decoder().norm.weight = torch.nn.Parameter(torch.ones(3))
     with pytest.raises(RuntimeError, match="size"):
         engine.run(ask("Hello"))
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_an_answer_that_goes_on_from_its_reported_tokens_is_the_same(engine, temperature):
+    fields = {"max_tokens": 520, "temperature": temperature, "seed": 3, "n": 2, "ignore_eos": True}
+    (whole,) = engine.run(request := ask("Hello", token_ids=True, **fields))
+    saved = PartialAnswer()
+    for message in engine.sent:
+        if isinstance(message, Wrote):
+            saved.add(message.written)
+    assert saved.for_request(2) == tuple(choice.token_ids[:512] for choice in whole.choices)
+    assert engine.run(replace(request, partial=saved.for_request(2))) == [whole]
+    assert len(engine.steps) <= 20

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the engines that tests/engines runs, each in its own environment under .engines/, for the CPU.
-# Usage: install.sh [NAME]...   with names from releases.txt, or `peers`. By default, all of releases.txt.
+# Usage: install.sh [NAME]...   with names from releases.txt, `slurm` or `peers`. By default, all but `peers`.
 # Running it again redoes only what has changed.
 set -euo pipefail
 unset PYTHONDONTWRITEBYTECODE
@@ -124,6 +124,15 @@ install_peers() {
     "$root/peers/bin/uv" pip install -q --python "$root/peers" 'ray[data]==2.61.0'
 }
 
+install_slurm() {
+    if ! command -v slurmd >/dev/null; then
+        apt-get update -qq
+        DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends \
+            munge slurm-client slurmctld slurmd
+    fi
+    mkdir -p "$root/slurm"
+}
+
 install() {
     local name=$1 steps recipe
     if declare -F "install_$name" >/dev/null; then
@@ -142,7 +151,7 @@ install() {
 }
 
 # shellcheck disable=SC2046
-[ $# -gt 0 ] || set -- $(grep -v '^#' "$here/releases.txt")
+[ $# -gt 0 ] || set -- $(grep -v '^#' "$here/releases.txt") slurm
 for name in "$@"; do
     install "$name"
 done

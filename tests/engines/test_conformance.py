@@ -386,3 +386,33 @@ def test_a_batch_file_runs_as_it_is(engine, reference, tmp_path):
         return
     call = parsed("required").choices[0].message.tool_calls[0].function
     assert (call.name, json.loads(call.arguments).keys()) == ("weather", {"city"})
+
+
+LONG = 1000  # as `max_tokens`, which makes an answer worth continuing
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_an_answer_goes_on_from_its_saved_tokens_or_starts_again(engine, reference, chat):
+    """The model would never have begun so, which shows that the tokens were used."""
+    question, begun = ("Count from 1 to 9.", "51, 52, 53,") if chat else (COUNTING, " 51, 52, 53,")
+    prompt, saved = reference.chat(question) if chat else question, reference.encode(begun)
+    stop = ("55", "6", "\n")
+    outcome = engine.one(question, LONG, chat=chat, stop=stop, partial=(tuple(saved),) * 2, n=2)
+    if "starts again" in engine.subject.quirks:
+        assert outcome.response == [engine.text(question, LONG, chat=chat, stop=stop)] * 2
+        return
+    rest = engine.one(prompt + begun, 20, stop=stop)
+    assert outcome.response == [begun + rest.response] * 2
+    assert outcome.prompt_tokens == len(reference.encode(prompt))
+    assert outcome.completion_tokens == 2 * (len(saved) + rest.completion_tokens)
+
+
+@pytest.mark.parametrize(("prompt", "stop"), [(COUNTING, ", 7, 8"), ("1 🦉 2 🦉 3 🦉 4 🦉 5", " 🦉 7")])
+def test_no_seam_changes_an_answer_not_even_within_a_character_or_a_stop_string(
+    engine, reference, prompt, stop
+):
+    whole = engine.one(prompt, LONG, stop=(stop,))
+    assert whole.response == reference.text(prompt, 20).partition(stop)[0] and whole.finish_reason == "stop"
+    tokens = tuple(reference.tokens(prompt, whole.completion_tokens))
+    cuts = [ask(prompt, LONG, stop=(stop,), partial=(tokens[:length],)) for length in range(1, len(tokens))]
+    assert engine.session.answer(cuts) == [whole] * len(cuts)

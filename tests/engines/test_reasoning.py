@@ -1,8 +1,14 @@
 """On every engine, a model's thinking is kept apart from its answer, or is switched off."""
 
 import pytest
+from msgspec.structs import replace
 
 import onward
+from onward._job.job import Job
+from onward._preflight.checks import plan_rows
+from onward._protocol.options import Options
+from onward._protocol.requests import Request, Sampling
+from onward._protocol.rows import InputRow
 from tests.embedded.models import SMOLLM, located
 from tests.engines import checkpoints
 from tests.engines.installs import loopback_only
@@ -57,3 +63,36 @@ def test_thinking(subject, model, reference, tmp_path, monkeypatch):
             None,
             reference.text(reference.chat(QUESTION, **OFF), 3),
         )
+
+
+@pytest.mark.parametrize(
+    "subject",
+    [each for each in SUBJECTS if "starts again" not in each.quirks],
+    ids=lambda subject: subject.name,
+)
+def test_thinking_is_kept_apart_wherever_an_answer_is_continued(
+    subject, model, reference, tmp_path, monkeypatch
+):
+    prompt = reference.chat(QUESTION)
+    tokens = reference.tokens(prompt, 60)
+    tokens = tokens[: tokens.index(reference.encode("</think>")[0]) + 6]
+    text = reference.text(prompt, len(tokens))
+    thinking, answer = text.split("</think>")
+    stop = answer[-10:]
+    assert text.index(stop) == len(text) - len(stop)
+    if subject.engine == "llamacpp":
+        model = checkpoints.model_as_gguf(model, tmp_path / "model.gguf")
+    for name, value in subject.env.items():
+        monkeypatch.setenv(name, value)
+    request = Request(row=0, prompt=QUESTION, chat=True, sampling=Sampling(max_tokens=1000, stop=(stop,)))
+    plan = plan_rows([QUESTION], Options(job=tmp_path / "job", **subject.all_options(model)))
+    cuts = [replace(request, row=row, partial=(tuple(tokens[:row]),)) for row in range(len(tokens) - 3)]
+    with loopback_only():
+        job = Job(plan, print)
+        job.submit([InputRow(each.row, each.row + 1 << 16, b"{}", "", each) for each in cuts])
+        outcomes = [future.result() for future in job.futures(range(len(cuts)))]
+        job.stop()
+    (tmp_path / "model.gguf").unlink(missing_ok=True)
+    assert outcomes == [outcomes[0]] * len(cuts)
+    (choice,) = outcomes[0].choices
+    assert (choice.reasoning, choice.text.strip()) == (thinking.strip(), answer[:-10].strip())

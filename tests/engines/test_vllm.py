@@ -40,6 +40,7 @@ def test_a_frozen_rank_is_named_and_every_row_finishes(work):
     assert before["rows"]["pending"] > 0
     ranks = [psutil.Process(pid) for pid in before["replicas"][0]["rank_pids"]]
     assert [rank.cmdline()[0].strip() for rank in ranks] == ["VLLM::Worker_TP0", "VLLM::Worker_TP1"]
+    assert all("ONWARD_REPLICA" in rank.environ() for rank in ranks)  # by which a resume finds orphans
 
     os.kill(ranks[1].pid, signal.SIGSTOP)
     wait_until(lambda: work.status()["incidents"], 60)  # vLLM itself would wait 300 s
@@ -51,6 +52,7 @@ def test_a_frozen_rank_is_named_and_every_row_finishes(work):
     assert [record["onward"]["status"] for record in work.output()] == ["ok"] * 48
     assert not any(rank.is_running() for rank in ranks)
     assert "Engine: vllm" in work.stderr()
+    assert "Starting warm" in (work.job / "logs/r0.log").read_text() and "starts cold" not in work.stderr()
 
 
 def test_images_work_in_a_chat_in_a_raw_prompt_and_among_token_ids(tmp_path):

@@ -341,3 +341,21 @@ def test_a_gguf_file_that_is_cut_short_is_named(tmp_path):
         path.write_bytes(whole[:size])
         with pytest.raises(OnwardError, match="not a whole GGUF file"):
             gguf.read_metadata(path)
+
+
+def test_a_warm_start_reuses_the_measured_cache_size_unless_something_has_changed_it(settings, tmp_path):
+    flags = {"vllm/engine/arg_utils.py": '"--kv-cache-memory-bytes"'}
+    python = environment(tmp_path / "new", PACKAGES | flags)
+    line = "Replace the config with `--kv-cache-memory={}` (1 GiB) to fit, or `--kv-cache-memory=5`\n"
+    log = line.format(700) + line.format(600)
+
+    def reused(log, **engine):
+        return Flags(tuple(server_target(settings("vllm", **engine)).command.warm_arguments(log))).value(
+            "--kv-cache-memory-bytes"
+        )
+
+    assert reused(log, python=python) == "600"
+    assert reused(log, python=python, args=("--kv-cache-memory-bytes=9",)) == "9"
+    assert [reused(log), reused("", python=python), reused(log, python=python, remedies=(LOWER,))] == [
+        None
+    ] * 3

@@ -20,7 +20,7 @@ _RAY = str(Path(sys.executable).with_name("ray"))
 _FAKE_NVML = Path(__file__).parents[1] / "doctor" / "fake"
 _UNSHARE = ["unshare", "--map-root-user", "--net", "--mount"]
 _SMALL = ["--node-ip-address=127.0.0.1", "--object-store-memory=80000000", "--disable-usage-stats"]
-_LOOPBACK_UP = (
+LOOPBACK_UP = (
     "import fcntl, socket, struct; fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH14x', b'lo', 1))"
 )
 
@@ -40,7 +40,7 @@ class Cluster:
         self._started = []
         hold = 'mount -t tmpfs none "$1" && "$2" -c "$3" && echo && exec cat'
         self._holder = subprocess.Popen(
-            [*_UNSHARE, "sh", "-c", hold, "sh", hidden, sys.executable, _LOOPBACK_UP],
+            [*_UNSHARE, "sh", "-c", hold, "sh", hidden, sys.executable, LOOPBACK_UP],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )

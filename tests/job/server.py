@@ -85,6 +85,8 @@ class Handler(BaseHTTPRequestHandler):
         if mortal and args.die_on in text and mood["open"] > args.die_above:
             print(args.die_saying, file=sys.stderr, flush=True)
             os.kill(os.getpid(), args.signal) if args.signal else os._exit(1)
+        if "DIE-ONCE" in text and once("died"):
+            os._exit(1)
         if args.api_key and key != f"Bearer {args.api_key}":
             return self.send_error_json(401, f"Incorrect key: {key}")
         if args.no_chat and "chat" in self.path:

@@ -67,14 +67,14 @@ class Verifier:
         """It speaks for all that was written before it began, which is later than it was sent."""
         workload, progress = self._workload, self._prober.progress
         mark, steps = workload.mark(), progress.steps
-        unsaved, has_way = workload.most_unsaved_tokens(), False
+        unsaved = workload.most_unsaved_tokens()
         check = asyncio.create_task(self._prober.check())
         try:
             while not (await asyncio.wait([check], timeout=_TICK_S))[0] and progress.steps == steps:
                 if (now_unsaved := workload.most_unsaved_tokens()) > unsaved:  # so it streams, in order
                     mark = workload.mark()
-                if not has_way and now_unsaved - unsaved >= _OVERTAKEN_TOKENS:
-                    has_way = True
+                if now_unsaved - unsaved >= _OVERTAKEN_TOKENS:
+                    unsaved = now_unsaved
                     self._engine.make_way()
             await check
         finally:

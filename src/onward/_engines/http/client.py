@@ -48,7 +48,8 @@ class HttpEngine:
         self._counters = Counters(target.metrics, self.meter) if target.metrics else None
         self._streaming = Streaming(target.stream_interval, self._counters)
         self._counting: asyncio.Task[None] | None = None
-        self._long: dict[asyncio.Task[Outcome], Sequence[TokenLog]] = {}  # in the order that they were sent
+        # Long answers in the order that they were sent, with how many tokens each had then.
+        self._long: dict[asyncio.Task[Outcome], tuple[Sequence[TokenLog], int]] = {}
 
     @property
     def rate_limited(self) -> bool:
@@ -85,12 +86,12 @@ class HttpEngine:
 
     def make_way(self) -> None:
         """The rows that wait go behind the probe, and so does the one that has written least."""
-        written = {task: sum(len(log.tokens) for log in logs) for task, logs in self._long.items()}
-        if begun := [task for task in written if written[task]]:
-            min(begun, key=written.__getitem__).cancel()
-        for task in () if self._dialect.probes_go_first else written:
-            if not written[task]:
-                task.cancel()
+        written = {task: _tokens_in(logs) for task, (logs, _) in self._long.items()}
+        waiting = [task for task, (_, at_first) in self._long.items() if written[task] <= at_first]
+        if running := written.keys() - waiting:
+            min(running, key=written.__getitem__).cancel()
+        for task in () if self._dialect.probes_go_first else waiting:
+            task.cancel()
 
     def find_ranks(self, titles: Mapping[int, str]) -> list[int] | None:
         pattern = self._target.rank_title
@@ -156,7 +157,8 @@ class HttpEngine:
         if request.continuations:
             return await self._dialect.score(request, wire)
         request = within(request, self._listing.context_tokens)
-        if wire.progress.logs and self._dialect.can_continue(request) and self._streaming.is_wanted(request):
+        has_tokens = wire.progress.logs and (request.partial or self._streaming.is_wanted(request))
+        if has_tokens and self._dialect.can_continue(request):
             return await self._generate_long(request, wire)
         outcome = await self._generate(request, wire)
         if request.row >= 0 and (request.logprobs or request.extra):
@@ -171,7 +173,10 @@ class HttpEngine:
         wire.logs = wire.progress.logs[request.first_choice :][: request.sampling.n]
         while True:
             asked = replace(request, token_ids=True, partial=tuple(tuple(log.tokens) for log in wire.logs))
-            self._long[task := asyncio.create_task(self._generate(asked, wire))] = wire.logs
+            self._long[task := asyncio.create_task(self._generate(asked, wire))] = (
+                wire.logs,
+                _tokens_in(wire.logs),
+            )
             try:
                 await asyncio.wait([task])
             finally:
@@ -200,6 +205,10 @@ class HttpEngine:
                 return outcome
             wire.begin_after(())
         return await generate_within(self._listing.context_tokens, request, self._dialect, wire)
+
+
+def _tokens_in(logs: Sequence[TokenLog]) -> int:
+    return sum(len(log.tokens) for log in logs)
 
 
 def _without_ids(outcome: Outcome) -> Outcome:

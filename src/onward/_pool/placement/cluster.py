@@ -26,6 +26,7 @@ from onward._protocol.settings import EngineSettings, Settings
 _JOIN_WAIT_S = 60.0
 _KNOCK_WAIT_S = 5.0
 _POLL_INTERVAL_S = 2.0
+_HEAD_SILENCE_S = 40.0  # after 60 s, Ray ends this whole process itself
 _SURVEY_WAIT_S = 30.0
 # Ray reads these as it is imported.
 _RAY_VARIABLES = {
@@ -50,6 +51,7 @@ class Cluster:
     def __init__(self, address: str) -> None:
         self.nodes: list[Node] = []
         self.free: dict[str, float] = {}
+        self._address, self._silent_s = address, 0.0
         _knock(address)
         joined: futures.Future[None] = futures.Future()
         threading.Thread(target=self._watch, args=(address, joined), name="onward-ray", daemon=True).start()
@@ -57,6 +59,20 @@ class Cluster:
             joined.result(_JOIN_WAIT_S)
         except futures.TimeoutError:
             raise _unreachable(address, f"no answer in {_JOIN_WAIT_S:.0f} s") from None
+        threading.Thread(target=self._count_silence, name="onward-ray-head", daemon=True).start()
+
+    def check_head(self) -> None:
+        if self._silent_s >= _HEAD_SILENCE_S:
+            raise OnwardError(
+                f"Ray's head ({self._address}) has not answered for {_HEAD_SILENCE_S:.0f} s, and a cluster "
+                "does not outlive its head. Start the cluster again, and then the job."
+            )
+
+    def _count_silence(self) -> None:
+        """In steps, so that the time in which this process is suspended does not count."""
+        while True:
+            time.sleep(_POLL_INTERVAL_S)
+            self._silent_s += _POLL_INTERVAL_S
 
     def _watch(self, address: str, joined: "futures.Future[None]") -> None:
         try:
@@ -70,14 +86,14 @@ class Cluster:
             time.sleep(_POLL_INTERVAL_S)
             try:
                 self._look()
-            except Exception:  # the head is out of reach, and the links will say so
+            except Exception:  # the head is out of reach
                 self.nodes, self.free = [], {}
 
     def _look(self) -> None:
         import ray
 
         alive = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}  # type: ignore[no-untyped-call]
-        self.free = ray.available_resources()
+        self.free, self._silent_s = ray.available_resources(), 0.0
         self.nodes = [
             Node(int(has.get("CPU", 0)), int(has.get("GPU", 0)), name) for name, has in alive.items()
         ]
@@ -127,7 +143,8 @@ class RayPlacement:
 
     @property
     def replicas(self) -> int:
-        """It never falls, so that a lost node's replicas wait for the next to join."""
+        """It never falls, so that a lost node's replicas wait for the next to join. Raises OnwardError."""
+        self._cluster.check_head()
         rooms = [have // self._amount for have in self._sizes()]
         self._most = max(self._most, sum(rooms) if self._resource == "GPU" else sum(map(bool, rooms)))
         return self._asked or self._most
