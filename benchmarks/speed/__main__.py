@@ -5,7 +5,7 @@ import dataclasses
 import sys
 from pathlib import Path
 
-from benchmarks.speed import comparisons, gpu_rates, limits, starts
+from benchmarks.speed import comparisons, faults, gpu_rates, limits, starts
 from benchmarks.speed.contest import Bench
 from benchmarks.speed.sides import Model
 from onward._engines.servers.fetching import fetch_model
@@ -15,12 +15,12 @@ from tests.engines.installs import loopback_only
 
 _ROWS = (
     *(gpu_rates.gpu_unique, gpu_rates.gpu_wide, gpu_rates.gpu_unknown, gpu_rates.gpu_counters),
-    gpu_rates.gpu_client,
+    *(gpu_rates.gpu_client, faults.gpu_faults),
     *(gpu_rates.gpu_tail, gpu_rates.gpu_samples, gpu_rates.gpu_images, gpu_rates.gpu_choices),
     *(comparisons.vllm, comparisons.prefixes, comparisons.loop),
     *(comparisons.generate, comparisons.continuous, comparisons.embedded),
     *(comparisons.scoring, comparisons.requests, comparisons.client),
-    *(starts.restart, starts.commands, limits.limits),
+    *(starts.restart, starts.vllm_restart, starts.commands, limits.limits),
 )
 _ON_A_GPU = ("generate", "continuous", "scoring", "restart")
 _HEADINGS = ("Work", "Peer", "Peer's speed", "Onward's", "Ratio", "Whole command: peer, Onward", "Target")

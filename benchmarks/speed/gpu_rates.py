@@ -20,7 +20,7 @@ _SETTING = {"distributed_executor_backend": "standin_gpu.StandinGpu", "block_siz
 
 
 @dataclasses.dataclass(frozen=True)
-class _OnCard:
+class OnCard:
     """A side whose vLLM has the stand-in. What the card did is printed, to show where the time went."""
 
     side: Onward | Peer
@@ -39,15 +39,15 @@ class _OnCard:
         return run
 
 
-def _flags():
+def standin_flags():
     arguments = (f"--engine-arg=--{name.replace('_', '-')}={value}" for name, value in _SETTING.items())
     return ("--engine=vllm", f"--engine-python={installed('vllm')}", *arguments)
 
 
 def _beside_generate(bench, work, rows, *, target, card=None, flags=("--raw",), sampling=None, model=None):
-    ours = _OnCard(Onward((*_flags(), *flags)), card or {})
+    ours = OnCard(Onward((*standin_flags(), *flags)), card or {})
     script = Peer(_GENERATE, "vllm_generate.py", _SETTING | {"sampling": sampling or {}}, "vllm")
-    runs = bench.race(rows, [ours], [[_OnCard(script, card or {})]], model=model, exact=True)
+    runs = bench.race(rows, [ours], [[OnCard(script, card or {})]], model=model, exact=True)
     tokens = sum(runs[_GENERATE][0].answers)
     amount = {"amount": len(rows), "unit": "rows"} if model else {"amount": tokens, "unit": "tokens"}
     yield compared(work, runs, _GENERATE, target=target, **amount)
@@ -90,9 +90,9 @@ def gpu_counters(bench):
 
 def gpu_client(bench):
     """Whether the client for servers on this machine earns its place beside aiohttp."""
-    rows, flags = workloads.long_tailed(bench.scaled(4096)), (*_flags(), "--raw")
-    peer = _OnCard(Onward(flags, AIOHTTP_ONLY, "Onward with aiohttp alone"), {})
-    runs = bench.race(rows, [_OnCard(Onward(flags), {})], [[peer]], exact=True)
+    rows, flags = workloads.long_tailed(bench.scaled(4096)), (*standin_flags(), "--raw")
+    peer = OnCard(Onward(flags, AIOHTTP_ONLY, "Onward with aiohttp alone"), {})
+    runs = bench.race(rows, [OnCard(Onward(flags), {})], [[peer]], exact=True)
     tokens = sum(runs["Onward"][0].answers)
     work = f"{len(rows):,} long-tailed rows"
     yield compared(work, runs, peer.name, target=None, amount=tokens, unit="tokens")
@@ -122,12 +122,12 @@ def gpu_images(bench):
 def gpu_choices(bench):
     (packages,) = installed("peers").glob("lib/*/site-packages")
     harness = Peer(_HARNESS, "lm_eval_scoring.py", _SETTING | {"harness_folder": str(packages)}, "vllm")
-    ours = [Onward(_flags(), name="`run`"), OnwardEval(_flags(), name="`eval`")]
+    ours = [Onward(standin_flags(), name="`run`"), OnwardEval(standin_flags(), name="`eval`")]
     for form, rows in [
         ("letters", workloads.lettered_choices(bench.scaled(8), questions=64)),
         ("phrases", workloads.worded_choices(bench.scaled(512))),
     ]:
-        runs = bench.race(rows, [_OnCard(side, {}) for side in ours], [[_OnCard(harness, {})]], exact=True)
+        runs = bench.race(rows, [OnCard(side, {}) for side in ours], [[OnCard(harness, {})]], exact=True)
         for side in ours:
             work = f"{len(rows):,} five-shot questions answered by {form}, in {side.name}"
             yield compared(work, runs, _HARNESS, target=2.5, amount=len(rows), unit="rows", ours=side.name)

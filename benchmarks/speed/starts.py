@@ -1,6 +1,9 @@
 """The rows of the table that are about waiting: for a restart, and for a command."""
 
+import dataclasses
 import json
+import os
+import signal
 import statistics
 import sys
 import tempfile
@@ -14,11 +17,11 @@ from benchmarks.speed import workloads
 from benchmarks.speed.comparisons import EMBEDDED
 from benchmarks.speed.contest import Line, spread, verdict
 from benchmarks.speed.sides import Model, Onward, running, seconds_for
+from tests.engines.installs import VLLM_ARGS, VLLM_ENV, installed
 
 _PATIENCE_S = 300
 _POLL_INTERVAL_S = 0.02
 _WARM_S = 10.0  # at work before the kill
-_RESTART_TARGET = 3
 _COMMAND_TARGET_S = 0.3
 _COMMAND_ROUNDS = 5  # for each round of the others
 
@@ -38,40 +41,54 @@ def _when(condition):
     return time.monotonic()
 
 
-def _cold_and_warm_s(model, folder):
+def _cold_and_warm_s(side, model, folder, harm):
     """Each row is one token, so the next row in the journal is the next token."""
-    side = Onward((*EMBEDDED.flags, "--max-tokens=1", "--concurrency=4"))
-    job = folder / "out.jsonl.job"
+    side = dataclasses.replace(side, flags=(*side.flags, "--max-tokens=1", "--concurrency=4"))
+    job, rows = folder / "out.jsonl.job", _write(workloads.short_prompts(20_000), folder)
 
     def finished():
         return sum(path.read_bytes().count(b'"length"') for path in job.glob("journal/*.log"))
 
-    with running(
-        side.argv(model, _write(workloads.short_prompts(20_000), folder), folder), folder, {}
-    ) as run:
+    with running(side.argv(model, rows, folder), folder, side.variables) as run:
         began = _when(lambda: len(psutil.Process(run.pid).children(recursive=True)) > 1)
         cold_s = _when(finished) - began
         time.sleep(_WARM_S)
-        psutil.Process(onward.Job(job).status()["replicas"][0]["rank_pids"][0]).kill()
-        killed = time.monotonic()
+        os.kill(onward.Job(job).status()["replicas"][0]["rank_pids"][-1], harm)
+        harmed = time.monotonic()
         _when(lambda: list(job.glob("incidents/*")))
         before = finished()
-        warm_s = _when(lambda: finished() > before) - killed
+        warm_s = _when(lambda: finished() > before) - harmed
         run.terminate()
         run.wait(_PATIENCE_S)
     return cold_s, warm_s
 
 
-def restart(bench):
+def _restarts(bench, work, side, harm, target):
     pairs = []
     for _ in range(bench.rounds):
         with tempfile.TemporaryDirectory() as folder:
-            pairs.append(_cold_and_warm_s(bench.model, Path(folder)))
+            pairs.append(_cold_and_warm_s(side, bench.model, Path(folder), harm))
     ratios = [cold_s / warm_s for cold_s, warm_s in pairs]
     cold, warm = (f"{spread(times, '.2f')} s" for times in zip(*pairs, strict=True))
-    outcome = verdict(_RESTART_TARGET, statistics.median(ratios) >= _RESTART_TARGET)
-    work = "From a kill to the next token, embedded"
-    yield Line(work, "Its own cold start", cold, warm, spread(ratios, ".2f"), "", outcome)
+    outcome = verdict(target, statistics.median(ratios) >= target)
+    return Line(work, "Its own cold start", cold, warm, spread(ratios, ".2f"), "", outcome)
+
+
+def restart(bench):
+    yield _restarts(bench, "From a kill to the next token, embedded", EMBEDDED, signal.SIGKILL, target=3)
+
+
+def vllm_restart(bench):
+    flags = (
+        "--engine=vllm",
+        f"--engine-python={installed('vllm')}",
+        "--tp=2",
+        "--raw",
+        "--max-model-len=2048",
+    )
+    side = Onward((*flags, *(f"--engine-arg={flag}" for flag in VLLM_ARGS)), VLLM_ENV)
+    for fault, harm in (("killed", signal.SIGKILL), ("frozen", signal.SIGSTOP)):
+        yield _restarts(bench, f"From a {fault} rank to the next row, vLLM at `--tp 2`", side, harm, target=4)
 
 
 def commands(bench):

@@ -34,6 +34,10 @@ GresTypes=gpu
 NodeName=localhost CPUs={gpus} Gres=gpu:{gpus}
 PartitionName=all Nodes=localhost Default=YES State=UP
 """
+# Slurm's lookups fail on a machine whose only address is 127.0.0.1.
+_SECOND_ADDRESS = (
+    "; fcntl.ioctl(socket.socket(), 0x8916, struct.pack('16sH2x4B8x', b'lo:0', 2, 127, 0, 0, 2))"
+)
 _DAEMONS = """
 hostname localhost && "$1" -c "$2" || exit
 munged -F -f --socket=$3/munge.socket --key-file=$3/key --pid-file=$3/munged.pid --seed-file=$3/seed &
@@ -49,12 +53,12 @@ class Slurm:
         (home / "slurm.conf").write_text(_CONFIG.format(home=home, gpus=GPUS))
         (home / "gres.conf").write_text(f"Name=gpu File={home}/gpu[0-{GPUS - 1}]\n")
         for number in range(GPUS):
-            (home / f"gpu{number}").touch()
+            (home / f"gpu{number}").symlink_to(os.devnull)
         self._variables = {"SLURM_CONF": str(home / "slurm.conf")}
         apart = ["unshare", "--net", "--uts", "--pid", "--mount-proc", "--kill-child"]
         with (home / "daemons.log").open("w") as log:
             self._holder = subprocess.Popen(
-                [*apart, "sh", "-c", _DAEMONS, "sh", sys.executable, LOOPBACK_UP, home],
+                [*apart, "sh", "-c", _DAEMONS, "sh", sys.executable, LOOPBACK_UP + _SECOND_ADDRESS, home],
                 env=os.environ | self._variables,
                 stdout=log,
                 stderr=log,
@@ -62,8 +66,8 @@ class Slurm:
         (self._first,) = wait_until(psutil.Process(self._holder.pid).children)
 
     def wait_until_idle(self):
-        wait_until(lambda: (self.home / "slurmd.pid").exists(), 30)
-        wait_until(lambda: self.run("sinfo", "--noheader", "--format=%t", check=False) == "idle", 30)
+        wait_until(lambda: (self.home / "slurmd.pid").exists(), 15)
+        wait_until(lambda: self.run("sinfo", "--noheader", "--format=%t", check=False) == "idle", 15)
 
     def run(self, *argv, env=os.environ, check=True):
         enter = ["nsenter", f"--target={self._first.pid}", "--net", "--uts", "--pid", "--mount"]
@@ -78,7 +82,7 @@ class Slurm:
         return dict(word.partition("=")[::2] for word in words)
 
     def programs(self):
-        return [process.cmdline() for process in self._first.children(recursive=True)]
+        return [process.as_dict(["cmdline"])["cmdline"] for process in self._first.children(recursive=True)]
 
     def close(self):
         self._first.kill()

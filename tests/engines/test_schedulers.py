@@ -35,7 +35,7 @@ def journal(work):
     ]
 
 
-@pytest.mark.parametrize(("script", "replicas"), [("one-node.sbatch", GPUS), ("ray.sbatch", GPUS)])
+@pytest.mark.parametrize(("script", "replicas"), [("one-node.sbatch", GPUS), ("ray.sbatch", 1)])
 def test_a_job_outlasts_a_time_limit_and_a_requeue(work, slurm, script, replicas):
     work.write(100_000)
     env = work.env | {"PATH": f"{Path(ONWARD).parent}:{os.environ['PATH']}"}
