@@ -1,7 +1,7 @@
 """The coordinator at full size, against an engine that answers at once. Exits with 1 if a target is missed.
 
 The large job is killed at nine tenths and resumed, then killed again, shuffled and resumed.
- It needs about 5 GB in the temporary folder.
+It needs about 5 GB in the temporary folder.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The row of the table that sets a job with a fault every five minutes beside the same job undisturbed."""
+"""The row of the table that sets a job with a fault every few minutes beside the same job undisturbed."""
 
 import dataclasses
 import itertools
@@ -16,7 +16,7 @@ from benchmarks.speed.gpu_rates import OnCard, standin_flags
 from benchmarks.speed.sides import Onward, Run, seconds_for
 
 _ANSWER_TOKENS = 4000
-_FAULT_INTERVAL_S = 300
+_FIRST_FAULT_S, _FAULT_INTERVAL_S = 150, 260  # a little more often than the target asks
 _ROWS_PER_INTERVAL = 768  # the card does about this many in that time
 _LOOK_INTERVAL_S = 0.1
 
@@ -29,7 +29,7 @@ class _Attacked(Onward):
 
     def run(self, model, rows, folder):
         harms, ready_at, looked_at = itertools.cycle((signal.SIGSTOP, signal.SIGKILL)), [], [0.0]
-        due_s = [(number + 0.5) * _FAULT_INTERVAL_S for number in range(self.faults)]
+        due_s = [_FIRST_FAULT_S + number * _FAULT_INTERVAL_S for number in range(self.faults)]
 
         def watch(pid):
             if (now := time.monotonic()) - looked_at[0] < _LOOK_INTERVAL_S:
@@ -53,10 +53,10 @@ class _Attacked(Onward):
 
 
 def gpu_faults(bench):
-    faults = bench.scaled(2)
+    faults = bench.scaled(1)
     rows = [{"prompt": row["prompt"]} for row in workloads.unique_prompts(faults * _ROWS_PER_INTERVAL)]
     flags = (*standin_flags(), "--raw", f"--max-tokens={_ANSWER_TOKENS}")
     calm = OnCard(_Attacked(flags, name="The same job, undisturbed"), {})
     runs = bench.race(rows, [OnCard(_Attacked(flags, faults=faults), {})], [[calm]], exact=True)
-    work = f"{len(rows):,} answers of {_ANSWER_TOKENS:,} tokens, with a fault every five minutes"
+    work = f"{len(rows):,} answers of {_ANSWER_TOKENS:,} tokens, and a fault for each {_ROWS_PER_INTERVAL}"
     yield compared(work, runs, calm.name, target=0.92, amount=len(rows) * _ANSWER_TOKENS, unit="tokens")

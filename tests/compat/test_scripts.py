@@ -11,6 +11,8 @@ import PIL.Image
 import psutil
 import pytest
 
+from onward._journal.folder import JobFolder
+from onward._journal.history import History
 from tests.compat.scripts import (
     CAPTIONS,
     EXEC,
@@ -91,13 +93,15 @@ def test_the_captions_script_outlives_a_hang_and_a_kill():
     before = status()
     assert [incident["kind"] for incident in before["incidents"]] == ["stall"]
     assert before["rows"]["ok"] >= 20 and not Path("captions.json").exists()
+    history = History(JobFolder(next(Path().glob("*.job"))))
+    confirmed = list(map(history.stands, range(24)))
+    assert all(confirmed[:4])
 
     done = run(EXEC, *words, ONWARD_ENGINE_ARGS="--tokens 8")  # which marks the answers that it computes
     assert done.returncode == 0, done.stderr
     captions = json.loads(Path("captions.json").read_text())
     assert list(captions) == paths
-    assert not any("w7" in captions[path] for path in paths[:20])
-    assert sum("w7" in caption for caption in captions.values()) == 24 - before["rows"]["ok"]
+    assert ["w7" not in caption for caption in captions.values()] == confirmed
     assert done.stderr.count("too few to fill a GPU") == 1
     assert "tp=8, cache_max_entry_count=0.95" in done.stderr
 

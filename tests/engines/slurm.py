@@ -1,5 +1,6 @@
 """A real Slurm of one node, with a network, a host name and a set of processes of its own. It needs root."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -82,7 +83,11 @@ class Slurm:
         return dict(word.partition("=")[::2] for word in words)
 
     def programs(self):
-        return [process.as_dict(["cmdline"])["cmdline"] for process in self._first.children(recursive=True)]
+        found = []
+        for process in self._first.children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                found.append(process.cmdline())
+        return found
 
     def close(self):
         self._first.kill()

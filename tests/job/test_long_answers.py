@@ -7,10 +7,9 @@ import signal
 import pytest
 
 from onward._journal.folder import JobFolder
-from onward._journal.index import RowMarks
 from onward._journal.partials import PartialAnswers
 from onward._protocol.partial import PartialAnswer, Written
-from onward._protocol.results import Choice, FinishedRow, Outcome
+from onward._protocol.results import Outcome
 from onward._protocol.rows import InputRow
 from tests.job.harness import sim, wait_until
 
@@ -96,8 +95,8 @@ def write(partials, number, *pieces):
 def reopened(tmp_path):
     epochs = iter(range(1, 9))
 
-    def reopen(index=None):
-        partials = PartialAnswers(JobFolder(tmp_path), (epoch := next(epochs)) - 1, index or RowMarks())
+    def reopen(done=()):
+        partials = PartialAnswers(JobFolder(tmp_path), (epoch := next(epochs)) - 1, done.__contains__)
         partials.carry_over(epoch)
         return partials
 
@@ -105,12 +104,11 @@ def reopened(tmp_path):
 
 
 def test_identical_rows_each_get_their_own_tokens_once_and_a_finished_rows_go_to_nobody(reopened):
-    partials, index = reopened(), RowMarks()
+    partials = reopened()
     for number in range(3):
         write(partials, number, Written(0, 0, (number, 8, 9)), Written(0, 2, (4, 5)), Written(1, 0, (6,)))
-    index.add(FinishedRow(1, 7, b"{}", Outcome(choices=(Choice("a", "stop"),)), 1), 1, 0)
-    reopened(index)  # a run that gets nowhere must not lose them
-    partials = reopened(index)
+    reopened(done=[1])  # a run that gets nowhere must not lose them
+    partials = reopened()
     assert partials.claim(row(0, fingerprint=8)) is None
     assert partials.claim(row(0)).for_request(2) == ((0, 8, 4, 5), (6,))
     assert partials.claim(row(5)).for_request(1) == ((2, 8, 4, 5),)

@@ -25,7 +25,7 @@ def test_passing_faults_are_retried_and_lasting_ones_end_only_their_row(work):
     work.run(work.server_url(), expect=3)
     records = work.output()
     assert codes(records) == {2: "rejected", 3: "prompt-too-long", 4: "rejected"}
-    assert [record["onward"]["attempts"] for record in records] == [2, 2, 5, 1, 1, 1]
+    assert [record["onward"]["attempts"] for record in records] == [2, 2, 6, 1, 1, 1]
     assert records[1]["response"] == "Echo say ONCE-CUT "
 
 

@@ -24,18 +24,26 @@ def test_plausible_rubbish_is_redone_if_the_job_dies_before_the_next_probe(work)
     job.wait()
     assert "No probe has confirmed" in work.onward("export", work.job, "-o", "so-far.jsonl").stderr
     assert "Drivel" in (work.path / "so-far.jsonl").read_text()
+    work.write_with(60, {0: "say DRIFT-ONCE", 1: "say 31", 30: "say 0", 31: "say 1"})  # their places change
     assert "which no probe had confirmed" in work.run(work.server_command()).stderr
     assert all(record["response"].startswith("Echo") for record in work.output())
 
 
-def test_an_interrupted_job_has_its_answers_confirmed_and_redoes_none(work):
+def test_answers_that_a_check_finds_the_same_are_never_taken_back_or_recorded_twice(work):
+    work.write_with(60, {33: "say DIE-ONCE"})
+    assert "and checking the" in work.run(work.server_command(), "--concurrency=1").stderr
+    journal = (work.job / "journal/000001.log").read_text()
+    assert (journal.count('"is":"row"'), journal.count("revoked")) == (60, 0)
+    assert work.prompts_sent().count("say 32") == 2
+
+
+def test_an_interrupted_job_has_its_answers_confirmed_before_it_ends(work):
     work.write(20_000)
     job = work.start(*sim("token-s=0.01"), "--concurrency=8")
     wait_until(lambda: work.job.exists() and len(History(JobFolder(work.job)).unverified) > 50)
     job.send_signal(signal.SIGTERM)
     assert job.wait() == 75
-    done = work.status()["rows"]["ok"]
-    assert f"Rows: {done:,} kept" in work.run(*sim()).stderr
+    assert "Checking" not in work.run(*sim()).stderr
 
 
 @pytest.mark.parametrize(("logprob", "cause"), [(-9.0, "unknown"), (None, "nan-logits")])

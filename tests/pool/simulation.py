@@ -154,11 +154,8 @@ class SimulatedJob:
         index = self.history.index
         retried = index.failed_rows() if retry_failed else []
         killers = retry_failed * sum(index.errors(rows).get(code.value, 0) for code in HARM_BY_CODE)
-        self.history.apply(
-            unverified := entries.Revoked(self.history.unverified_answers(), "unverified"), 0, 0
-        )
-        partials = PartialAnswers(folder, max(self.history.lengths, default=0), index)
-        self._writer = Writer(self.history, SETTINGS, unverified, entries.Revoked(retried, "retry"))
+        partials = PartialAnswers(folder, max(self.history.lengths, default=0), self.history.stands)
+        self._writer = Writer(self.history, SETTINGS, entries.Revoked(retried, "retry"))
         partials.carry_over(self._writer.epoch)
         for replica, learned in (lessons or {}).items():  # as an earlier run would have left them
             self._writer.append(entries.Learned(replica, learned))
@@ -172,15 +169,15 @@ class SimulatedJob:
             list,
         )
         self.recorder.append = self._append
-        self._rows = (row for row in range(rows) if row not in self.history.index)
+        self._rows = (row for row in range(rows) if not self.history.stands(row))
 
     def next_requests(self):
         rows = [
             InputRow(row, row + 1, b"{}", f"row {row}", Request(row=row, sampling=_SAMPLING, prompt=str(row)))
             for row in itertools.islice(self._rows, _BATCH_ROWS)
         ]
-        if rows:
-            self._writer.append(entries.Asked.of(rows))
+        if new := [row for row in rows if row.row not in self.history.index]:
+            self._writer.append(entries.Asked.of(new))
         self.recorder.more_to_come = len(rows) == _BATCH_ROWS
         return self.recorder.requests_for(rows)
 
@@ -207,8 +204,13 @@ class SimulatedJob:
         return [row.row for row in finished if row.outcome.choices == _RUBBISH]
 
     def _append(self, *new):
+        rows = [each for each in new if isinstance(each, FinishedRow)]
+        for old in self.history.read(each.row for each in rows if each.row in self.history.index):
+            was_sound = old.outcome.choices == _SOUND and old.row not in self.history.unverified
+            assert not was_sound, "a confirmed answer is recorded again"
+            self.recorded[old.row] -= 1  # a check has found another result
         self._writer.append(*new)
-        self.finished([entry for entry in new if isinstance(entry, FinishedRow)])
+        self.finished(rows)
         self.recorded.subtract(
             row for entry in new if isinstance(entry, entries.Revoked) for row in entry.rows
         )

@@ -105,7 +105,6 @@ def test_suspicion_survives_a_resume_on_fewer_replicas(tmp_path):
     assert first.history.incidents[1].replica != "r0"
     second = World(tmp_path, healthy(1, dies_on={35}), 200).run()
     assert second.errors == {35: "kills-engine"}
-    first.recorded.subtract(first.history.unverified)
     assert first.recorded + second.recorded == dict.fromkeys(range(200), 1)
     assert len(second.history.incidents) <= 5
 

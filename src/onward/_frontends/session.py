@@ -93,7 +93,7 @@ class Session:
             first = self._rows.count
             rows = [self._rows.row_for(request, adapters.get(request.adapter or "")) for request in requests]
             job.match(rows)
-            new = [each for each, row in zip(requests, rows, strict=True) if row.row not in job.history.index]
+            new = [each for each, row in zip(requests, rows, strict=True) if not job.history.stands(row.row)]
             if len(new) < len(rows) and not self._told_of_replay:
                 self._told_of_replay, folder = True, short_name(job.plan.folder.path)
                 job.notify(

@@ -105,7 +105,7 @@ class Job:
 
     @property
     def revocations(self) -> int:
-        """How often results have been taken back in this run."""
+        """How often results have been revoked or doubted in this run."""
         return self._recorder.revocations
 
     @property
@@ -126,8 +126,8 @@ class Job:
         """Have the pool answer those that have no answer. `more_at_hand` lets them wait for the next call."""
         self.match(rows, through)
         with self._writing():
-            index = self.history.index
-            unanswered = [row for row in rows if row.row not in index]
+            index, unverified = self.history.index, self.history.unverified
+            unanswered = [row for row in rows if row.row not in index or row.row in unverified]
             requests = self._recorder.requests_for(self._reseeded(unanswered))
         self._send(requests, more_at_hand=more_at_hand)
 
@@ -135,14 +135,19 @@ class Job:
         """Of rows that have been submitted. Each raises OnwardError if the job ends first."""
         with self._writing():
             futures, index = {row: Future[Outcome]() for row in rows}, self.history.index
-            for finished in self.history.read(row for row in futures if row in index):
+            doubted = self._recorder.doubted
+            for finished in self.history.read(row for row in futures if row in index and row not in doubted):
                 futures[finished.row].set_result(finished.outcome)
             waiting = self._recorder.futures
             return [each if each.done() else waiting.setdefault(row, each) for row, each in futures.items()]
 
     def unfinished_flags(self, start: int, stop: int) -> bytes:
         with self._writing():
-            return negated(self.history.index.finished_flags(start, stop))
+            flags = self.history.index.finished_flags(start, stop)
+            for row in self.history.unverified:
+                if start <= row < stop:
+                    flags[row - start] = 0
+            return negated(flags)
 
     def wait_for_room(self) -> None:
         while not self._ended.is_set() and not self.is_idle:
@@ -308,7 +313,7 @@ class Job:
             self._leave_pool(linger_s)
 
     def _wait_for_last_probe(self) -> None:
-        """When a job stops early. A resume would redo the answers that are left unconfirmed."""
+        """When a job stops early. A resume would have to check the answers that are left unconfirmed."""
         recorder, deadline = self._recorder, time.monotonic() + _LAST_PROBE_S
         recorder.stopping = True
         self._wake_pool()
@@ -354,7 +359,8 @@ class Job:
 
     def _settle(self) -> None:
         first_pending = self.history.index.first_pending(self.settled)
-        self.settled = min(first_pending, self._matcher.position, *self._recorder.unverified)
+        unverified = self._recorder.unverified | self.history.unverified
+        self.settled = min(first_pending, self._matcher.position, *unverified)
 
     def _tally(self) -> None:
         recorder, self._tallied_at = self._recorder, self._clock

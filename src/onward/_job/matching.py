@@ -143,7 +143,7 @@ class Matcher:
             if old.check not in (0, row.check):
                 false_matches.append(row)
             elif (new := _as_row(old, row)) != old:
-                rewritten.append(replace(new, unverified=False))
+                rewritten.append(replace(new, unverified=row.row in self._history.unverified))
         if rewritten:
             self._append(*rewritten)
         self._kept += len(answered) - len(false_matches)

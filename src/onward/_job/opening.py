@@ -35,9 +35,7 @@ def open_journal(plan: Plan, notify: Notify, undo: ExitStack) -> Opened:
     checked, earlier, resumption = history.checked, history.settings, resume(history, plan)
     plan.settings = replace(plan.settings, task=resumption.task)
     stored = without_secrets(plan.settings)
-    unverified = history.unverified_answers()
-    history.apply(entries.Revoked(unverified, "unverified"), 0, 0)  # so that their tokens are kept
-    partials = PartialAnswers(plan.folder, max(history.lengths, default=0), history.index)
+    partials = PartialAnswers(plan.folder, max(history.lengths, default=0), history.stands)
     if not resumption.keeps_tokens:
         partials.delete()
     writer = Writer(history, stored, *resumption.revoked)
@@ -50,10 +48,11 @@ def open_journal(plan: Plan, notify: Notify, undo: ExitStack) -> Opened:
     for damage in history.damage[:1]:
         more = f" (and {len(history.damage) - 1} more places)" if len(history.damage) > 1 else ""
         notify(Notice(f"{damage}{more}. Any rows that were lost there are redone."))
-    if unverified:
+    if unverified := history.unverified:
         notify(
             Notice(
-                f"Redoing the last answers ({len(unverified):,}), which no probe had confirmed.", routine=True
+                f"Checking the last answers ({len(unverified):,}), which no probe had confirmed.",
+                routine=True,
             )
         )
     if partials:

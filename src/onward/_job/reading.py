@@ -79,9 +79,9 @@ def export(history: History, output: Path) -> list[str]:
         response_field=settings.response_field if settings else None,
         model=settings.task.model if settings else "",
     )
-    if unverified := len(history.unverified_answers()):
+    if unverified := len(history.unverified):
         notices.append(
-            f"No probe has confirmed the last answers ({unverified:,}) yet, so they may be redone."
+            f"No probe has confirmed the last answers ({unverified:,}) yet, so a resume may change them."
         )
     return [
         f"{damage}. Run the job again to redo any rows lost there." for damage in history.damage[:1]

@@ -27,6 +27,8 @@ from onward._protocol.status import ReplicaState, ReplicaStatus
 _REQUEST_BYTES = 800  # beside its row's text
 _MOST_SHARERS = 4096  # of one request
 
+_Ended = tuple[InputRow, Outcome, int]  # with its attempts
+
 
 class Recorder:
     """A request's `context` is the rows that end as it does: its own, and later ones that are identical."""
@@ -48,7 +50,8 @@ class Recorder:
         self.closed = self.pool_failed = False
         self.failure: BaseException | None = None
         self.unfinished = self.sharers = 0  # rows
-        self.unverified = self.history.unverified
+        self.unverified: set[int] = set()  # they wait for a probe in this run
+        self.doubted: set[int] = set()  # they have a result, and are run again to check it
         self.revocations = 0
         self.futures: dict[int, Future[Outcome]] = {}
         self.replicas: list[ReplicaStatus] = []
@@ -81,6 +84,8 @@ class Recorder:
                 bad.append((row, work, 0))
                 continue
             self.unfinished += 1
+            if row.row in self.history.unverified:
+                self.doubted.add(row.row)
             first = self._greedy.get(row.fingerprint)
             if first and len(first.context) < _MOST_SHARERS and replace(first.request, row=row.row) == work:
                 first.context.append(row)
@@ -117,15 +122,10 @@ class Recorder:
                 self._finish(event.results, unverified=event.unverified)
             case client.Confirmed() if rows := _rows_of(event.requests):
                 self.append(entries.Verified.of(self.unverified.intersection(rows)))
+                self.unverified.difference_update(rows)
                 self._partials.forget(rows)
-            case client.Revoked() if rows := [
-                row for row in _rows_of(event.requests) if row in self.unverified
-            ]:
-                self.append(entries.Revoked(rows, event.why))
-                self.revocations += 1
-                self.finished -= len(rows)
-                self.unfinished += len(rows)
-                self.sharers += len(rows) - len(event.requests)
+            case client.Revoked() | client.Doubted():
+                self._run_again(event)
             case client.Saved() if event.pieces:
                 self._partials.save(
                     (pending.context[0], pending.partial, piece)
@@ -153,10 +153,12 @@ class Recorder:
 
     def _finish(self, results: list[Result], *, unverified: bool) -> None:
         ended = [(row, outcome, pending.attempts) for pending, outcome in results for row in pending.context]
-        self._record(ended, unverified=unverified)
+        self._record(self._not_as_before(ended, unverified=unverified), unverified=unverified)
         self.unfinished -= len(ended)
         self.sharers -= len(ended) - len(results)
-        if not unverified:
+        if unverified:
+            self.unverified.update([row.row for row, _, _ in ended])
+        else:
             self._partials.forget(row.row for row, _, _ in ended)
         for pending, outcome in results:
             if self._greedy.get(fingerprint := pending.context[0].fingerprint) is pending:
@@ -169,7 +171,34 @@ class Recorder:
         if warning := self._errors.warning:
             self._on_event(Notice(warning, once=True))
 
-    def _record(self, ended: list[tuple[InputRow, Outcome, int]], *, unverified: bool = False) -> None:
+    def _not_as_before(self, ended: list[_Ended], *, unverified: bool) -> list[_Ended]:
+        """A doubted result that comes out the same stays as it is."""
+        if not self.doubted:
+            return ended
+        checked = {row.row: _located(outcome, row) for row, outcome, _ in ended if row.row in self.doubted}
+        self.doubted.difference_update(checked)
+        same = {old.row for old in self.history.read(checked) if old.outcome == checked[old.row]}
+        self.finished -= len(checked) - len(same)
+        if same and not unverified:
+            self.append(entries.Verified.of(same))
+        for row in same & self.futures.keys():
+            self.futures.pop(row).set_result(checked[row])
+        return [each for each in ended if each[0].row not in same]
+
+    def _run_again(self, event: client.Revoked | client.Doubted) -> None:
+        if not (rows := [row for row in _rows_of(event.requests) if row in self.unverified]):
+            return
+        if isinstance(event, client.Revoked):
+            self.append(entries.Revoked(rows, "corrupt"))
+            self.finished -= len(rows)
+        else:
+            self.doubted.update(rows)
+        self.unverified.difference_update(rows)
+        self.revocations += 1
+        self.unfinished += len(rows)
+        self.sharers += len(rows) - len(event.requests)
+
+    def _record(self, ended: list[_Ended], *, unverified: bool = False) -> None:
         if not ended:
             return
         finished = [
@@ -180,7 +209,7 @@ class Recorder:
                 _located(outcome, row),
                 attempts,
                 row.check,
-                unverified,
+                unverified and not outcome.error,
             )
             for row, outcome, attempts in ended
         ]

@@ -62,8 +62,7 @@ def resume(history: History, plan: Plan) -> Resumption:
     retried, killers = len(again), sum(errors.get(code.value, 0) for code in HARM_BY_CODE)
     if plan.settings.kind is JobKind.CALLS and history.ended and history.ended.state is JobState.COMPLETE:
         again += (row for row in index.finished_rows(len(index)) if index.fingerprint(row) & UNSEEDED)
-    reasons = {"unverified": history.unverified_answers(), "settings": void, "retry": again}
-    revoked = [Revoked(rows, why) for why, rows in reasons.items() if rows]
+    revoked = [Revoked(rows, why) for rows, why in ((void, "settings"), (again, "retry")) if rows]
     changes = _differences(history.settings.task, task) if history.settings else []
     keeps_tokens = all(name == flag("max_tokens") for name, _, _ in changes)
     return Resumption(task, revoked, notice, keeps_tokens, retried, killers)
@@ -75,7 +74,12 @@ class Suspects:
     def __init__(self, history: History, retried_killers: int = 0) -> None:
         self._retried_killers = retried_killers
         self._history, index = history, history.index
-        rows = {row for lessons in history.lessons.values() for row in lessons.suspects() if row not in index}
+        rows = {
+            row
+            for lessons in history.lessons.values()
+            for row in lessons.suspects()
+            if not history.stands(row)
+        }
         self._fingerprints = {row: index.fingerprint(row) if row < len(index) else 0 for row in rows}
         self._gathered: list[PendingRequest] = []
         self._gathered_bytes = 0

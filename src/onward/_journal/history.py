@@ -36,7 +36,7 @@ class _Fold(Generic[Index]):
         self.counted: int | None = None
         self.checked: entries.Checked | None = None
         self.reordered = False
-        self.unverified: set[int] = set()  # rows of the last run that no probe has confirmed
+        self.unverified: set[int] = set()  # rows with an answer that no probe has confirmed
         self.incidents: dict[int, Incident] = {}
         self.lessons: dict[str, Lessons] = {}
         self.shifts: dict[str, entries.Shifted] = {}  # each replica's last, in the last run
@@ -68,12 +68,22 @@ class _Fold(Generic[Index]):
             case FinishedRow():
                 if entry.unverified:
                     self.unverified.add(entry.row)
+                else:
+                    self.unverified.discard(entry.row)
                 return self.index.add(entry, epoch, offset)
             case entries.Verified():
                 return self.unverified.difference_update(entry.rows())
             case entries.Asked():
-                return self.index.ask(entry.unpacked())
+                self.index.ask(entry.unpacked())
+                return (
+                    self.unverified.difference_update([row for row, _, _ in entry.unpacked()])
+                    if self.unverified
+                    else None
+                )
             case entries.Moved():
+                for pair in entry.unpacked() if self.unverified else ():
+                    if (pair[0] in self.unverified) != (pair[1] in self.unverified):
+                        self.unverified.symmetric_difference_update(pair)
                 return self.index.swap(entry.unpacked())
             case entries.Reordered():
                 self.reordered = True
@@ -84,7 +94,6 @@ class _Fold(Generic[Index]):
             case entries.Began():
                 self.settings, self.host = entry.settings, entry.host
                 self.ended, self.checked, self.shifts = None, None, {}
-                self.unverified.clear()
             case entries.Counted():
                 self.counted = entry.total
             case entries.Checked():
@@ -103,9 +112,9 @@ class _Fold(Generic[Index]):
         self._standing[type(entry), about] = entry
         return None
 
-    def unverified_answers(self) -> list[int]:
-        """An error is not among them, since it cannot be taken for a sound answer."""
-        return sorted(row for row in self.unverified if row in self.index and not self.index.has_failed(row))
+    def stands(self, row: int) -> bool:
+        """Whether it has a result that needs no check."""
+        return row in self.index and row not in self.unverified
 
     def status(self) -> Status:
         """The job as the journal alone shows it, which is right once its coordinator has gone."""

@@ -7,14 +7,13 @@ import contextlib
 import shutil
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import count
 
 import msgspec
 
 from onward._journal.folder import JobFolder
-from onward._journal.index import RowMarks
 from onward._protocol.partial import PartialAnswer, Written
 from onward._protocol.rows import InputRow
 
@@ -43,15 +42,15 @@ class _Saved:
 
 
 class PartialAnswers:
-    def __init__(self, folder: JobFolder, epoch: int, index: RowMarks) -> None:
-        """Reads what the run `epoch` left. `index` has the results that stand, whose tokens are dropped."""
+    def __init__(self, folder: JobFolder, epoch: int, is_done: Callable[[int], bool]) -> None:
+        """Reads what the run `epoch` left, without the tokens of rows that are done."""
         self._folder, self._epoch = folder, epoch
         self._claimed: dict[int, _Saved] = {}  # by row
         self._unclaimed: dict[tuple[int, int], list[_Saved]] = defaultdict(list)
         self._keys = count()
         self._filed_tokens = self._live_tokens = 0
         for saved in self._read():
-            if not (saved.is_claimed and saved.row in index):
+            if not (saved.is_claimed and is_done(saved.row)):
                 saved.key, saved.is_claimed = next(self._keys), False
                 self._unclaimed[saved.request].append(saved)
 

@@ -1,6 +1,5 @@
 """What a pool needs from whoever gives it requests, and all that it tells them."""
 
-import dataclasses
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -29,7 +28,7 @@ class Past:
 @dataclass(frozen=True)
 class Finished:
     results: list[Result]
-    unverified: bool = False  # if so, each will be `Confirmed` or `Revoked`
+    unverified: bool = False  # if so, each will be `Confirmed`, `Revoked` or `Doubted`
 
 
 @dataclass(frozen=True)
@@ -39,10 +38,16 @@ class Confirmed:
 
 @dataclass(frozen=True)
 class Revoked:
-    """Their engine was corrupt, or ended before a probe could tell. They run again, and finish again."""
+    """Their engine turned out to be corrupt. They run again, and finish again."""
 
     requests: list[PendingRequest]
-    why: str
+
+
+@dataclass(frozen=True)
+class Doubted:
+    """Their engine ended before a probe could tell. They run again, which checks their results."""
+
+    requests: list[PendingRequest]
 
 
 @dataclass(frozen=True)
@@ -92,7 +97,18 @@ class Failed:
 
 
 PoolEvent = (
-    Finished | Confirmed | Revoked | Saved | Happened | Judged | Learned | Notice | Logged | Progress | Failed
+    Finished
+    | Confirmed
+    | Revoked
+    | Doubted
+    | Saved
+    | Happened
+    | Judged
+    | Learned
+    | Notice
+    | Logged
+    | Progress
+    | Failed
 )
 
 
@@ -133,9 +149,8 @@ def share_of(event: PoolEvent, client: int) -> PoolEvent:
         case Finished():
             own = [result for result in event.results if result[0].id // ROWS_PER_CLIENT == client]
             return Finished(own, event.unverified)
-        case Confirmed() | Revoked():
-            requests = [each for each in event.requests if each.id // ROWS_PER_CLIENT == client]
-            return dataclasses.replace(event, requests=requests)
+        case Confirmed() | Revoked() | Doubted():
+            return type(event)([each for each in event.requests if each.id // ROWS_PER_CLIENT == client])
         case Saved():
             return Saved([piece for piece in event.pieces if piece[0].id // ROWS_PER_CLIENT == client])
         case Happened():

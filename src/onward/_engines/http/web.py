@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import socket
 import urllib.request
 from collections.abc import Mapping
@@ -107,7 +108,8 @@ def fetch(url: str, limit_s: float, *, post: object = None) -> bytes:
     except aiohttp.ClientResponseError as error:
         raise OSError(f"HTTP {error.status}") from None
     except (*_ERRORS, ValueError) as error:
-        raise OSError(getattr(error, "strerror", None) or type(error).__name__) from None
+        number = error.errno if type(error) is aiohttp.ClientConnectorError else None
+        raise OSError(os.strerror(number) if number else type(error).__name__) from None
 
 
 class _LoopWithoutThreads(asyncio.SelectorEventLoop):

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from onward._pool.client import Confirmed, Finished, Happened, Judged, Learned, Past, Revoked
+from onward._pool.client import Confirmed, Doubted, Finished, Happened, Judged, Learned, Past, Revoked
 from onward._pool.pending import PendingRequest, Result
 from onward._pool.recovery import actions, events
 from onward._pool.recovery.blame import Blame, Finding
@@ -238,10 +238,10 @@ class Recovery:
         if passed:
             self._passed(state, passed)
 
-    def _revoke(self, state: RecoveryState, why: str) -> list[PendingRequest]:
-        if revoked := state.unverified.take_all():
-            self._do(Revoked(revoked, why))
-        return revoked
+    def _take_unverified(self, state: RecoveryState, *, corrupt: bool = False) -> list[PendingRequest]:
+        if requests := state.unverified.take_all():
+            self._do(Revoked(requests) if corrupt else Doubted(requests))
+        return requests
 
     def _awaits_probe(self, state: RecoveryState) -> bool:
         """A run without probes may have inherited a trial that asks for one."""
@@ -259,8 +259,8 @@ class Recovery:
     def _faulted(self, state: RecoveryState, event: events.Faulted) -> None:
         fault = event.fault
         self._now_s = state.faulted_at_s = event.now_s
-        why = "corrupt" if fault.kind is Kind.CORRUPT else "unverified"
-        revoked = [] if fault.engine_lives else self._revoke(state, why)
+        corrupt = fault.kind is Kind.CORRUPT
+        revoked = [] if fault.engine_lives else self._take_unverified(state, corrupt=corrupt)
         revoked_tokens = sum(request.tokens for request in revoked)
         self._do(actions.BookLoss(state.name, fault.silent_s, not fault.engine_lives, revoked_tokens))
 
@@ -277,7 +277,7 @@ class Recovery:
         state.record.faults.add(number)
 
         # If engines keep dying before their first probe, only smaller trials get anything confirmed.
-        needs_probe = fault.kind is Kind.CORRUPT or bool(revoked and not state.has_confirmed)
+        needs_probe = corrupt or bool(revoked and not state.has_confirmed)
         fault = replace(
             fault, rows=_suspects(event, repair, revoked * needs_probe, whatever_the_cause=is_back)
         )
@@ -468,7 +468,7 @@ class Recovery:
             self._do(actions.GiveUp(reason))
 
     def _bench(self, state: RecoveryState, reason: str, *, can_work: bool) -> None:
-        self._do(actions.Retry(self._revoke(state, "unverified")))
+        self._do(actions.Retry(self._take_unverified(state)))
         self._release_suspects(state)
         wait_s = _BENCH_S * _BENCH_BACKOFF**state.times_benched
         state.benched = Benched(self._now_s + wait_s, can_work)
@@ -550,7 +550,8 @@ def _action_text(event: events.Faulted, revoked: int, *, is_url: bool) -> str:
         return f"Cancelled, and {retry} with nothing else in flight."
     if continued := sum(bool(request.partial) for request in event.unanswered):
         retry += f" ({continued:,} from saved tokens)"
-    redo = f", and the {revoked:,} since its last good probe" if revoked else ""
+    check = "" if event.fault.kind is Kind.CORRUPT else "checking "
+    redo = f", and {check}the {revoked:,} since its last good probe" if revoked else ""
     repair = "Waiting for the server" if is_url else "Restarting the engine"
     return (
         f"{'Asking Ray for another place' if event.fault.cause == NODE_LOST else repair} and {retry}{redo}."
