@@ -2,9 +2,13 @@
 
 import os
 import signal
+import socket
+import subprocess
+import sys
 
 import pytest
 
+from onward._engines import standby
 from tests.embedded.models import SMOLLM, located
 from tests.http.folders import environment
 from tests.job.harness import SERVER
@@ -55,3 +59,24 @@ def test_a_warm_start_that_fails_is_followed_by_a_cold_one_and_is_given_up_after
     assert "this cannot be forked), so the engine starts cold" in work.stderr()
     assert (work.job / "logs/r0.log").read_text().count("Starting warm") == 2
     assert len(work.status()["incidents"]) == 3
+
+
+@pytest.mark.parametrize(("cuda_says", "is_left"), [(3, True), (0, False)])
+def test_no_standby_is_left_once_cuda_has_been_initialised(tmp_path, cuda_says, is_left):
+    """The driver is a stand-in. It answers 3 until `cuInit` has been called."""
+    source, driver = f"int cuDeviceGetCount(int *count) {{ return {cuda_says}; }}", tmp_path / "libcuda.so.1"
+    compiler = ["cc", "-shared", "-Wl,-soname,libcuda.so.1", "-xc", "-", "-o", driver]
+    subprocess.run(compiler, input=source, text=True, check=True)
+    script = (
+        f"import ctypes, runpy; ctypes.CDLL({str(driver)!r}); "
+        f"runpy.run_path({standby.__file__!r})['leave_standby']()"
+    )
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with ours:
+        with theirs:
+            variables = {standby.STANDBY_VARIABLE: str(theirs.fileno())}
+            subprocess.run(
+                [sys.executable, "-c", script], env=variables, pass_fds=[theirs.fileno()], check=True
+            )
+        ours.settimeout(30)
+        assert ours.recv(32).isdigit() == is_left
