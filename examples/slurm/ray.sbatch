@@ -13,8 +13,10 @@
 RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
 head=$(hostname):6379
-# With --block, Ray's processes stay below this script, and end with it however Slurm tracks them.
 ray start --head --port=6379 --include-dashboard=false --block &
+ray=$!
+# Without cgroups, Slurm would leave the head running, and the next run would find its port taken.
+trap 'kill $ray; wait $ray' EXIT
 for _ in $(seq 120); do
     ray health-check --address="$head" 2>/dev/null && break
     sleep 1
@@ -31,7 +33,7 @@ onward run "$@" --ray "$head" &
 job=$!
 
 # Before the time limit: commit, and queue again. After a pre-emption, Slurm does the queueing.
-trap 'kill -USR1 $job; wait $job; scontrol requeue $SLURM_JOB_ID' USR1
+trap 'kill -USR1 $job; wait $job; kill $ray; wait $ray; scontrol requeue $SLURM_JOB_ID' USR1
 # Slurm kills all that is left as soon as this script ends, so it must outlast the job.
 trap 'kill $job; wait $job; exit' TERM
 wait $job

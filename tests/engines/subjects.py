@@ -72,7 +72,7 @@ _ALL = [
         "sglang",
         {"dtype": "float32", "engine_arg": [*_SGLANG, "--max-total-tokens=4096"]},
         _STAND_INS,
-        quirks={"penalises only the answer"},
+        quirks={"penalises only the answer", "draws depend on the batch"},
     ),
 ]
 # RELEASES='vllm llamacpp-5649' picks some of them.

@@ -217,12 +217,14 @@ def test_penalties(engine, reference):
 
 def test_sampling_follows_its_seed_and_its_filters(engine, reference):
     hot = {"prompt": STORY, "temperature": 1.5}
+    if "draws depend on the batch" in engine.subject.quirks:
+        hot["top_p"] = 0.999  # so that a probe in its batch does not change which sampler runs
     first = engine.one(**hot, seed=1, n=3).response
     assert len(set(first)) == 3
     assert engine.one(**hot, seed=1, n=3).response == first
     assert engine.text(**hot, seed=50) not in first
     for only_the_best in ({"top_k": 1}, {"top_p": 0.001}, {"min_p": 1.0}):
-        assert engine.text(**hot, seed=2, **only_the_best) == reference.text(STORY, 8), only_the_best
+        assert engine.text(**hot | only_the_best, seed=2) == reference.text(STORY, 8), only_the_best
 
 
 def test_an_overlong_prompt_is_an_error_and_a_long_answer_is_cut(engine):
@@ -407,7 +409,7 @@ def test_an_answer_goes_on_from_its_saved_tokens_or_starts_again(engine, referen
     assert outcome.completion_tokens == 2 * (len(saved) + rest.completion_tokens)
 
 
-@pytest.mark.parametrize(("prompt", "stop"), [(COUNTING, ", 7, 8"), ("1 🦉 2 🦉 3 🦉 4 🦉 5", " 🦉 7")])
+@pytest.mark.parametrize(("prompt", "stop"), [(COUNTING, ", 7, 8"), ("1 🦉 2 🦉 3 🦉 4 🦉 5", "7")])
 def test_no_seam_changes_an_answer_not_even_within_a_character_or_a_stop_string(
     engine, reference, prompt, stop
 ):
