@@ -61,7 +61,7 @@ def _kill_twice(subject: Subject, chance: random.Random) -> int:
     starting = subject.wait_for(lambda now: now.replicas[0].rank_pids not in ((), old))
     if starting and starting.replicas[0].state is not ReplicaState.SERVING:
         os.kill(starting.replicas[0].rank_pids[-1], signal.SIGKILL)
-        subject.wait_for(lambda now: len(now.incidents) > len(starting.incidents))
+        subject.wait_for(lambda now: now.replicas[0].rank_pids != starting.replicas[0].rank_pids)
     return rank
 
 

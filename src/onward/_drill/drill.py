@@ -3,12 +3,12 @@
 import json
 import random
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from onward._drill.attacks import Attack
 from onward._drill.subject import Subject
 from onward._job.reading import finished_rows, read_history
-from onward._journal.entries import Revoked, from_line
+from onward._journal.entries import Revoked, Verified, from_line
 from onward._protocol.incidents import Incident, Kind
 from onward._protocol.results import FinishedRow, Outcome
 
@@ -48,9 +48,13 @@ def deal(attack: Attack, subject: Subject, chance: random.Random) -> Injection:
     after = subject.status()
     incident = next(iter(after.incidents[known:]), None)
     now = _outcomes(subject)
+    # A check may replace an answer that no probe had confirmed, since engines do not repeat themselves.
+    replaced = _recorded_again(subject).unconfirmed & now.keys()
     # After corruption the latest rows are taken back on purpose. The audit shows that they were redone.
     lost = sum(
-        now.get(row, old if attack.expects is Kind.CORRUPT else None) != old for row, old in kept.items()
+        now.get(row, old if attack.expects is Kind.CORRUPT else None) != old
+        for row, old in kept.items()
+        if row not in replaced
     )
     noticed_s = incident.at - struck_at if incident and attack.expects else None
     return Injection(
@@ -74,7 +78,12 @@ def audit(subject: Subject) -> Audit:
     sound = sum(
         (r["onward"]["row"], r["onward"]["status"]) == (place, "ok") for place, r in enumerate(records)
     )
-    return Audit([r["response"] for r in records], total - sound, _doubled(subject), len(subject.survivors()))
+    return Audit(
+        [r["response"] for r in records],
+        total - sound,
+        _recorded_again(subject).doubled,
+        len(subject.survivors()),
+    )
 
 
 def _outcomes(subject: Subject) -> dict[int, Outcome]:
@@ -93,16 +102,25 @@ def _complaint(attack: Attack, incident: Incident | None, rank: int | None, rank
     return None
 
 
-def _doubled(subject: Subject) -> int:
-    """Rows that were recorded again while an earlier result stood."""
-    standing: set[int] = set()
-    doubled = 0
+@dataclass
+class _Again:
+    doubled: int = 0  # while an earlier result stood
+    unconfirmed: set[int] = field(default_factory=set)  # the rows whose earlier result was still in doubt
+
+
+def _recorded_again(subject: Subject) -> _Again:
+    again, is_confirmed = _Again(), dict[int, bool]()
     for epoch in subject.folder.epochs():
         with subject.folder.segment(epoch).open("rb") as segment:
             for entry in map(from_line, segment):
                 if isinstance(entry, FinishedRow):
-                    doubled += entry.row in standing
-                    standing.add(entry.row)
+                    again.doubled += is_confirmed.get(entry.row, False)
+                    if is_confirmed.get(entry.row) is False:
+                        again.unconfirmed.add(entry.row)
+                    is_confirmed[entry.row] = not entry.unverified
+                elif isinstance(entry, Verified):
+                    is_confirmed |= dict.fromkeys(entry.rows(), True)
                 elif isinstance(entry, Revoked):
-                    standing.difference_update(entry.rows)
-    return doubled
+                    for row in entry.rows:
+                        is_confirmed.pop(row, None)
+    return again
