@@ -29,6 +29,7 @@ from onward._protocol.settings import Settings
 
 _FIRST_CONTACT_S = 5.0  # a URL that is wrong should be reported at once
 _OUTAGE_S = 30.0  # for each of the tries that a URL gets to come back
+_OUTAGE_TRIES = 7  # of its test request, whose pauses add up to about as long
 _ROUNDS = 8  # of tries for one row, on a server that fails now and then
 _POLL_INTERVAL_S = 0.1
 _COUNTER_INTERVAL_S = 1.0
@@ -42,6 +43,7 @@ class HttpEngine:
         self._target, self._dialect = target, target.dialect
         self._model = settings.task.model
         self._patience_s = (settings.engine.start_timeout_s or _OUTAGE_S) if after_fault else _FIRST_CONTACT_S
+        self._first_tries = _OUTAGE_TRIES if after_fault and not self.commands else TRIES
         self._connection = Connection(target.url, target.key, self.notices)
         self._fixes = BodyFixes(settings.engine.chosen, self.notices) if target.learns_fields else None
         self._listing = Listing()
@@ -68,7 +70,7 @@ class HttpEngine:
 
     async def answer(self, request: Request, progress: Progress) -> Outcome:
         """A row that keeps failing is rejected only if it fails again between two requests that do not."""
-        tries = TRIES
+        tries, self._first_tries = self._first_tries, TRIES
         for _ in range(_ROUNDS):
             try:
                 return await self._answer_or_refusal(request, progress, tries)
