@@ -52,10 +52,13 @@ def main():
             for n in range(ROUNDS)
         )
         session.close(finished=True)
-    interval_s = probe_interval_s(alone_s)
-    print(f"One probe every {interval_s:.0f} s")
-    for where, cost_s in (("On an idle engine", alone_s), ("Among other rows", extra_s / COPIES)):
-        print(f"{where}: {1000 * cost_s:.0f} ms, or {100 * cost_s / interval_s:.2f}% of the time")
+    for where, cost_s, others in (
+        ("On an idle engine", alone_s, 0),
+        ("Among other rows", extra_s / COPIES, ROWS),
+    ):
+        interval_s = probe_interval_s(alone_s, others)
+        share = f"{100 * cost_s / interval_s:.2f}% of the time"
+        print(f"{where}: {1000 * cost_s:.0f} ms every {interval_s:.0f} s, or {share}")
 
 
 if __name__ == "__main__":

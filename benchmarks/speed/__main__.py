@@ -11,6 +11,7 @@ from benchmarks.speed.sides import Model
 from onward._engines.servers.fetching import fetch_model
 from onward._frontends.evaluation.environment import opencompass_python
 from onward._protocol.settings import Task
+from tests.embedded.models import GPT2
 from tests.engines.installs import loopback_only
 
 _ROWS = (
@@ -56,6 +57,8 @@ def main():
     names, vision_model = options.rows or rows, None
     if "gpu_images" in names:
         vision_model = dataclasses.replace(model, folder=fetch_model(Task(model=options.vision_model)))
+    if "vllm_restart" in names:
+        fetch_model(Task(model=GPT2))
     if "gpu_choices" in names:
         opencompass_python(None)
     bench = Bench(model, vision_model, options.scale, options.rounds, options.search)

@@ -17,6 +17,7 @@ from benchmarks.speed import workloads
 from benchmarks.speed.comparisons import EMBEDDED
 from benchmarks.speed.contest import Line, spread, verdict
 from benchmarks.speed.sides import Model, Onward, running, seconds_for
+from tests.embedded.models import GPT2, located
 from tests.engines.installs import VLLM_ARGS, VLLM_ENV, installed
 
 _PATIENCE_S = 300
@@ -84,9 +85,12 @@ def vllm_restart(bench):
         f"--engine-python={installed('vllm')}",
         "--tp=2",
         "--raw",
-        "--max-model-len=2048",
+        "--max-model-len=1024",
     )
     side = Onward((*flags, *(f"--engine-arg={flag}" for flag in VLLM_ARGS)), VLLM_ENV)
+    # The default model's heads cannot be split in two.
+    gpt2 = Model(str(located(GPT2)), bench.model.dtype)
+    bench = dataclasses.replace(bench, model=gpt2)
     for fault, harm in (("killed", signal.SIGKILL), ("frozen", signal.SIGSTOP)):
         yield _restarts(bench, f"From a {fault} rank to the next row, vLLM at `--tp 2`", side, harm, target=4)
 

@@ -12,12 +12,15 @@ _FLOOD_TAIL_CHARS = 128
 _PROBE_FLOOD = re.compile(r"(.+?)\1{3,}", re.DOTALL)  # a probe's answer is only a few tokens
 
 _PROBE_SHARE = 0.005  # of the engine's time, at most, unless that would leave a minute unchecked
+_MOST_BATCH_SAVING = 7  # a probe shares its steps with other rows, but not its prefill
 SHORTEST_INTERVAL_S = 2.0
 _LONGEST_INTERVAL_S = 60.0
 
 
-def probe_interval_s(probe_cost_s: float) -> float:
-    return min(_LONGEST_INTERVAL_S, max(SHORTEST_INTERVAL_S, probe_cost_s / _PROBE_SHARE))
+def probe_interval_s(probe_cost_s: float, rows_in_flight: int = 1) -> float:
+    """`probe_cost_s` is its time on an idle engine."""
+    shared_cost_s = probe_cost_s / min(max(1, rows_in_flight), _MOST_BATCH_SAVING)
+    return min(_LONGEST_INTERVAL_S, max(SHORTEST_INTERVAL_S, shared_cost_s / _PROBE_SHARE))
 
 
 def looks_corrupt(outcome: Outcome) -> bool:

@@ -53,8 +53,8 @@ class Verifier:
         waited_s, workload, settings = time.monotonic() - self._probed_at, self._workload, self._settings
         if settings.is_url:
             least_s, interval_s = _PAID_INTERVAL_S, probe_interval_s(self._prober.cost_s)
-        else:  # a probe takes only one place in a batch
-            least_s, interval_s = 0.0, probe_interval_s(self._prober.cost_s / max(1, len(workload)))
+        else:
+            least_s, interval_s = 0.0, probe_interval_s(self._prober.cost_s, len(workload))
         # More often at first, so that an engine or a job that soon dies has still got somewhere.
         interval_s = max(least_s, min(interval_s, self._probed_at - self._ready_at))
         if waited_s < min(interval_s, SHORTEST_INTERVAL_S):
