@@ -1,10 +1,11 @@
 """The ways in which a drill breaks a job."""
 
+import contextlib
 import os
 import random
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -69,18 +70,21 @@ def _kill_supervisor(subject: Subject, chance: random.Random) -> None:
     psutil.Process(subject.process.pid).children()[0].kill()
 
 
+def _signal_all(processes: Iterable[psutil.Process], number: signal.Signals) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):  # it may have followed one that was signalled before
+            process.send_signal(number)
+
+
 def _suspend(subject: Subject, chance: random.Random) -> None:
     family = subject.family()
-    for member in family:
-        member.suspend()
+    _signal_all(family, signal.SIGSTOP)
     time.sleep(_SUSPENSION_S)
-    for member in reversed(family):
-        member.resume()
+    _signal_all(reversed(family), signal.SIGCONT)
 
 
 def _preempt(subject: Subject, chance: random.Random) -> None:
-    for member in subject.family():
-        member.terminate()
+    _signal_all(subject.family(), signal.SIGTERM)
     _run_again(subject)
 
 
