@@ -160,9 +160,8 @@ class HttpEngine:
             return await self._dialect.score(request, wire)
         request = within(request, self._listing.context_tokens)
         has_tokens = wire.progress.logs and (request.partial or self._streaming.is_wanted(request))
-        if has_tokens and self._dialect.can_continue(request):
-            return await self._generate_long(request, wire)
-        outcome = await self._generate(request, wire)
+        is_long = has_tokens and self._dialect.can_continue(request)
+        outcome = await (self._generate_long if is_long else self._generate)(request, wire)
         if request.row >= 0 and (request.logprobs or request.extra):
             for notice in _shortfalls(request, outcome):
                 wire.say(notice)
