@@ -126,8 +126,7 @@ class Job:
         """Have the pool answer those that have no answer. `more_at_hand` lets them wait for the next call."""
         self.match(rows, through)
         with self._writing():
-            index, unverified = self.history.index, self.history.unverified
-            unanswered = [row for row in rows if row.row not in index or row.row in unverified]
+            unanswered = [row for row in rows if not self.history.stands(row.row)]
             requests = self._recorder.requests_for(self._reseeded(unanswered))
         self._send(requests, more_at_hand=more_at_hand)
 

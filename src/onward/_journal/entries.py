@@ -2,8 +2,9 @@
 
 import struct
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, starmap
+from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -15,6 +16,8 @@ from onward._protocol.settings import Settings
 from onward._protocol.status import JobState, ReplicaState, Times
 
 FORMAT = 2
+
+T = TypeVar("T")
 
 _ASKED = struct.Struct("<IQI")
 
@@ -152,19 +155,23 @@ _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Entry).decode
 
 
-def to_line(entry: Entry) -> bytes:
+def to_line(entry: Struct) -> bytes:
     """A CRC-32, then JSON. As text it can be read with grep, and damage ends at the next line break."""
     body = _encode(entry)
     return b"%08x %b\n" % (zlib.crc32(body), body)
 
 
-def from_line(line: bytes) -> Entry | None:
+def decoded(line: bytes, decode: Callable[[bytes], T]) -> T | None:
     """Return None if the line is damaged or incomplete."""
     body = line[_PREFIX_BYTES:-1]
     if not line.endswith(b"\n") or line[:_PREFIX_BYTES] != b"%08x " % zlib.crc32(body):
         return None
     try:
-        entry: Entry = _decode(body)
+        return decode(body)
     except msgspec.DecodeError:
         return None
+
+
+def from_line(line: bytes) -> Entry | None:
+    entry: Entry | None = decoded(line, _decode)
     return entry

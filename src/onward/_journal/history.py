@@ -74,12 +74,9 @@ class _Fold(Generic[Index]):
             case entries.Verified():
                 return self.unverified.difference_update(entry.rows())
             case entries.Asked():
-                self.index.ask(entry.unpacked())
-                return (
-                    self.unverified.difference_update([row for row, _, _ in entry.unpacked()])
-                    if self.unverified
-                    else None
-                )
+                if self.unverified:
+                    self.unverified.difference_update(row for row, _, _ in entry.unpacked())
+                return self.index.ask(entry.unpacked())
             case entries.Moved():
                 for pair in entry.unpacked() if self.unverified else ():
                     if (pair[0] in self.unverified) != (pair[1] in self.unverified):

@@ -5,7 +5,6 @@ Each run appends to a file of its own, in the journal's form of line, and rewrit
 
 import contextlib
 import shutil
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from itertools import count
 
 import msgspec
 
+from onward._journal.entries import decoded, to_line
 from onward._journal.folder import JobFolder
 from onward._protocol.partial import PartialAnswer, Written
 from onward._protocol.rows import InputRow
@@ -28,6 +28,9 @@ class _Line(msgspec.Struct, array_like=True):
     pieces: list[Written]
 
 
+_decode = msgspec.json.Decoder(_Line).decode
+
+
 @dataclass(slots=True, eq=False)
 class _Saved:
     key: int
@@ -37,8 +40,7 @@ class _Saved:
     answer: PartialAnswer = field(default_factory=PartialAnswer)
 
     def line(self, pieces: list[Written]) -> bytes:
-        body = msgspec.json.encode(_Line(self.key, self.row, self.request, self.is_claimed, pieces))
-        return b"%08x %b\n" % (zlib.crc32(body), body)
+        return to_line(_Line(self.key, self.row, self.request, self.is_claimed, pieces))
 
 
 class PartialAnswers:
@@ -104,12 +106,10 @@ class PartialAnswers:
     def _read(self) -> Iterable[_Saved]:
         """Up to the first damage, since a lost line may have replaced tokens that later ones follow."""
         found: dict[int, _Saved] = {}
-        with contextlib.suppress(OSError, ValueError), self._folder.partials(self._epoch).open("rb") as file:
+        with contextlib.suppress(OSError), self._folder.partials(self._epoch).open("rb") as file:
             for text in file:
-                checksum, _, body = text[:-1].partition(b" ")
-                if int(checksum, 16) != zlib.crc32(body):
+                if (line := decoded(text, _decode)) is None:
                     break
-                line = msgspec.json.decode(body, type=_Line)
                 saved = found.setdefault(line.key, _Saved(line.key, line.row, line.request, line.is_claimed))
                 saved.row, saved.is_claimed = line.row, line.is_claimed
                 for piece in line.pieces:

@@ -2,14 +2,11 @@
 
 from collections.abc import Iterable
 
-import msgspec
-
-from onward._data.outputs.records import Layout
+from onward._data.outputs.records import Layout, decode_names
 from onward._protocol.errors import OnwardError
 
 MAX_COLUMNS = 16_000  # about all that a spreadsheet has
 _OWN_COLUMNS = 2
-_decode_names = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def check_width(columns: int) -> None:
@@ -31,7 +28,7 @@ class ColumnCount:
         self._names: set[str] = set()
 
     def add(self, fields: bytes, where: str) -> None:
-        self._names.update(_decode_names(fields))
+        self._names.update(decode_names(fields))
         if len(self._names) > MAX_COLUMNS - _OWN_COLUMNS:
             raise OnwardError(
                 f"{where}: the rows so far have more than {MAX_COLUMNS - _OWN_COLUMNS:,} different fields, "

@@ -13,7 +13,7 @@ from onward._protocol.results import FinishedRow
 _IN_A_BATCH_BODY = ("logprobs",)  # and too long to give twice
 
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
-_decode_names = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+decode_names = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _encode = msgspec.json.Encoder().encode
 
 
@@ -48,7 +48,7 @@ def plan_layout(rows: Iterable[FinishedRow], response_field: str | None, model: 
     taken: set[str] = set()
     has_batch_lines = False
     for row in rows:
-        names = _decode_names(row.fields)
+        names = decode_names(row.fields)
         if "custom_id" in names and is_batch_line(_decode(row.fields)):
             has_batch_lines = True
             continue
